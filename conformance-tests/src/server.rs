@@ -1,0 +1,92 @@
+use lock_core::{BoxError, BoxFuture, Forward, Locks, async_trait, engine::Engine};
+use url::Url;
+
+use crate::{Client, Fixture, Need, Relay, Scale};
+
+type Connect = dyn Fn(String) -> BoxFuture<'static, lock_core::Result<Engine>> + Send + Sync;
+
+/// A fixture for an engine-based backend on a server that the environment names.
+///
+/// With the stem `FAIRLOCK_POSTGRES`, the URL is in `FAIRLOCK_POSTGRES_URL`. The optional
+/// `FAIRLOCK_POSTGRES_FAULTS` has [server faults](Fixture::server_faults), each ending in `;`.
+#[must_use]
+pub struct Server {
+    url: String,
+    faults: Vec<String>,
+    connect: Box<Connect>,
+    scale: Scale,
+    lacks: Vec<Need>,
+    wakeup_marker: Option<&'static str>,
+}
+
+impl Server {
+    /// Gives `None` if the URL is not set. `connect` makes a client from a URL.
+    pub fn from_env<L, F>(
+        stem: &str,
+        connect: impl Fn(String) -> F + Send + Sync + 'static,
+    ) -> Option<Self>
+    where
+        L: Forward<Target = Engine>,
+        F: Future<Output = lock_core::Result<L>> + Send + 'static,
+    {
+        let faults = std::env::var(format!("{stem}_FAULTS")).unwrap_or_default();
+        Some(Self {
+            url: std::env::var(format!("{stem}_URL")).ok().filter(|url| !url.is_empty())?,
+            faults: faults.split_terminator(';').map(str::to_owned).collect(),
+            connect: Box::new(move |url| {
+                let connected = connect(url);
+                Box::pin(async move { Ok(connected.await?.target().clone()) })
+            }),
+            scale: Scale::default(),
+            lacks: Vec::new(),
+            wakeup_marker: None,
+        })
+    }
+
+    /// Changes the times and sizes.
+    pub fn scaled(mut self, change: impl FnOnce(&mut Scale)) -> Self {
+        change(&mut self.scale);
+        self
+    }
+
+    /// Declares what the backend does not offer. Without [`Need::Relay`], as for a driver that
+    /// learns its servers' own addresses, a client is severed by [`Engine::simulate_outage`].
+    pub fn without(mut self, need: Need) -> Self {
+        self.lacks.push(need);
+        self
+    }
+
+    /// Says that a connection on which the client sends `marker` is its wake-up channel.
+    pub fn wakeups_after(mut self, marker: &'static str) -> Self {
+        self.wakeup_marker = Some(marker);
+        self
+    }
+}
+
+#[async_trait]
+impl Fixture for Server {
+    async fn client(&self) -> Result<Client, BoxError> {
+        if !self.offers(Need::Relay) {
+            let engine = (self.connect)(self.url.clone()).await?;
+            return Ok(Client::new(engine.clone(), move |severed| engine.simulate_outage(severed)));
+        }
+        let (relay, url) = Relay::before(&Url::parse(&self.url)?)?;
+        relay.mark(self.wakeup_marker);
+        Ok(Client::relayed(Locks::new((self.connect)(url.into()).await?), relay))
+    }
+
+    fn scale(&self) -> Scale {
+        self.scale.clone()
+    }
+
+    fn offers(&self, need: Need) -> bool {
+        match need {
+            Need::Wakeups => self.wakeup_marker.is_some() && self.offers(Need::Relay),
+            _ => !self.lacks.contains(&need),
+        }
+    }
+
+    fn server_faults(&self) -> Vec<String> {
+        self.faults.clone()
+    }
+}

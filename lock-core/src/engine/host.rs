@@ -1,0 +1,91 @@
+//! A client's clock and runtime.
+
+use std::{sync::LazyLock, time::Duration};
+
+use tokio::runtime::{Builder, Handle};
+
+use crate::BoxFuture;
+
+/// Where a client reads the time and runs its tasks.
+pub trait Host: Send + Sync + 'static {
+    /// The time since any fixed moment. It never goes back.
+    fn now(&self) -> Duration;
+
+    /// Runs a task on a tokio runtime that has timers.
+    fn spawn(&self, task: BoxFuture<'static, ()>);
+
+    /// A number that no other client will draw.
+    fn random(&self) -> u64 {
+        getrandom::u64().expect("the operating system supplies random numbers")
+    }
+}
+
+/// One thread for the whole process, which the application cannot block, and a clock that keeps
+/// running while the machine is suspended.
+#[derive(Clone, Copy, Debug)]
+pub struct Background;
+
+impl Host for Background {
+    #[cfg(unix)]
+    fn now(&self) -> Duration {
+        use rustix::time::{ClockId, clock_gettime};
+        // Linux leaves suspended time out of its monotonic clock, and macOS counts it in.
+        #[cfg(any(target_os = "linux", target_os = "android"))]
+        let now = clock_gettime(ClockId::Boottime);
+        #[cfg(not(any(target_os = "linux", target_os = "android")))]
+        let now = clock_gettime(ClockId::Monotonic);
+        Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+    }
+
+    #[cfg(not(unix))]
+    fn now(&self) -> Duration {
+        static ORIGIN: LazyLock<std::time::Instant> = LazyLock::new(std::time::Instant::now);
+        ORIGIN.elapsed()
+    }
+
+    fn spawn(&self, task: BoxFuture<'static, ()>) {
+        static RUNTIME: LazyLock<Handle> = LazyLock::new(|| {
+            let runtime = Builder::new_current_thread().enable_all().build();
+            let runtime = runtime.expect("fairlock's background runtime can be built");
+            let handle = runtime.handle().clone();
+            std::thread::Builder::new()
+                .name("fairlock".to_owned())
+                .spawn(move || runtime.block_on(std::future::pending::<()>()))
+                .expect("fairlock's background thread can be started");
+            handle
+        });
+        RUNTIME.spawn(task);
+    }
+}
+
+/// One tokio runtime and its clock, which a test can pause and advance.
+#[derive(Clone, Debug)]
+pub struct TokioHost {
+    runtime: Handle,
+    origin: tokio::time::Instant,
+}
+
+impl TokioHost {
+    /// The runtime that the caller is on, if any.
+    pub fn current() -> Option<Self> {
+        let runtime = Handle::try_current().ok()?;
+        Some(Self { runtime, origin: tokio::time::Instant::now() })
+    }
+}
+
+impl Host for TokioHost {
+    fn now(&self) -> Duration {
+        // tokio reads the clock of the calling thread's runtime, so another thread borrows ours.
+        // A thread that is being torn down cannot, and gets the unpaused time.
+        let _inside = match Handle::try_current() {
+            Ok(current) if current.id() == self.runtime.id() => None,
+            Err(error) if error.is_thread_local_destroyed() => None,
+            _ => Some(self.runtime.enter()),
+        };
+        self.origin.elapsed()
+    }
+
+    fn spawn(&self, task: BoxFuture<'static, ()>) {
+        self.runtime.spawn(task);
+    }
+}

@@ -1,0 +1,96 @@
+//! What a client tracks for each key that it has entries on.
+
+use std::{
+    collections::{BTreeSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use super::{Slot, Time, Urgency};
+use crate::{
+    StoreError, Token,
+    store::{Waiting, micros},
+};
+
+pub(super) struct Key {
+    pub name: Arc<str>,
+    pub entries: usize,
+    pub leaves: usize,
+    pub shortest_lease: Duration,
+
+    /// For each rank, the entries that may have something to send.
+    pub pending: [VecDeque<Slot>; 3],
+    /// For each urgency, whether the key is in that ready list.
+    pub offered: [bool; 3],
+    pub flying: bool,
+    /// Why its batches have been failing, and how many in a row.
+    pub failure: Option<(StoreError, u32)>,
+    /// After a failure: when to try again, and in which ready list.
+    pub retry: Option<(Time, Urgency)>,
+
+    /// The tickets that the store has acknowledged and not granted, in the store's order.
+    pub waiting: BTreeSet<(Token, Slot)>,
+    /// When to ask the store about the first of them.
+    pub check_at: Time,
+    /// The first waiter's token and place when last seen, and since when they have been so.
+    pub progress: (Token, u32, Time),
+    pub withheld: Option<Arc<str>>,
+
+    /// Its place among the timers.
+    pub due: Time,
+}
+
+impl Key {
+    pub fn new(name: Arc<str>) -> Box<Self> {
+        Box::new(Self {
+            name,
+            entries: 0,
+            leaves: 0,
+            shortest_lease: Duration::MAX,
+            pending: Default::default(),
+            offered: [false; 3],
+            flying: false,
+            failure: None,
+            retry: None,
+            waiting: BTreeSet::new(),
+            check_at: Time::NEVER,
+            progress: (Token::new(0), 0, Time::ZERO),
+            withheld: None,
+            due: Time::NEVER,
+        })
+    }
+
+    fn failures(&self) -> u32 {
+        self.failure.as_ref().map_or(0, |&(_, count)| count)
+    }
+
+    /// How long a batch may go unanswered. A renewal goes out after a third of the lease, so a
+    /// quarter leaves time for a second try. Later tries wait longer, in case the store is slow.
+    pub fn patience(&self) -> Duration {
+        let first =
+            (self.shortest_lease / 4).clamp(Duration::from_millis(50), Duration::from_secs(4));
+        if self.failures() < 2 { first } else { first * 2 }
+    }
+
+    /// Records a failure, and gives the pause before the next try.
+    pub fn fail(&mut self, error: StoreError) -> Duration {
+        let earlier = self.failures();
+        self.failure = Some((error, earlier.saturating_add(1)));
+        let longest = (self.shortest_lease / 20).min(Duration::from_millis(500));
+        Duration::from_millis(1 << earlier.min(10)).min(longest)
+    }
+
+    /// The pause before the next poll: short near the head, and growing while nothing moves.
+    pub fn poll_pause(&mut self, waiting: &Waiting, now: Time) -> Duration {
+        if (self.progress.0, self.progress.1) != (waiting.token, waiting.place) {
+            self.progress = (waiting.token, waiting.place, now);
+        }
+        let still = micros(now - self.progress.2);
+        let pause = match waiting.place {
+            // The next in line does not pause at first, as most holds are short.
+            0 if still < 4_000 => 0,
+            place => u64::from(place) * 1_000 + still / 16,
+        };
+        Duration::from_micros(pause.min(500_000)).min(self.shortest_lease / 8)
+    }
+}

@@ -1,0 +1,164 @@
+use std::{sync::Arc, time::Duration};
+
+use super::TicketId;
+use crate::{StoreError, Token};
+
+/// One step on one key's queue. Applying it twice has the effect of applying it once, apart from
+/// a later deadline.
+///
+/// Where an operation names both an id and a token, a ticket must match both. Otherwise, as for a
+/// ticket that has expired, the outcome is [`Outcome::Gone`] and nothing changes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Op {
+    /// Appends a ticket. If the id is there already, renews that ticket and makes it this client's.
+    Join(Join),
+    /// Moves the deadline to `lease` from now, unless it is later already or the ticket is revoked.
+    Renew {
+        /// The ticket.
+        id: TicketId,
+        /// Its token, or `None` for whichever it has.
+        token: Option<Token>,
+        /// How long to keep it.
+        lease: Duration,
+        /// If above zero and the ticket has no minimum hold yet, gives it one of this length.
+        /// It is never longer than `lease`.
+        keep: Duration,
+    },
+    /// Reports a ticket without renewing it.
+    Check {
+        /// The ticket.
+        id: TicketId,
+        /// Its token.
+        token: Token,
+    },
+    /// Removes a ticket. One whose minimum hold is still running instead takes the id
+    /// [`TicketId::ownerless`], and the end of that hold as its deadline.
+    Leave {
+        /// The ticket.
+        id: TicketId,
+        /// Its token, or `None` for whichever it has.
+        token: Option<Token>,
+        /// False if it would be harmless for a crash of the store to bring the ticket back.
+        durable: bool,
+    },
+    /// Marks the ticket with this token as revoked. It keeps its place and deadline.
+    Revoke {
+        /// The ticket's token.
+        token: Token,
+    },
+    /// Gives a ticket that is not revoked the id `to`, this client, and a deadline of `lease` from
+    /// now or the end of its minimum hold, whichever is later. If `to` is there already, this is
+    /// a renewal of `to`.
+    Transfer {
+        /// The ticket's present id.
+        from: TicketId,
+        /// Its new id.
+        to: TicketId,
+        /// Its token, which it keeps.
+        token: Token,
+        /// How long to keep it.
+        lease: Duration,
+    },
+}
+
+/// A request for a place in the queue.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Join {
+    /// The new ticket's id.
+    pub id: TicketId,
+    /// How much of the capacity it takes.
+    pub weight: u32,
+    /// The key's capacity. A queue that is not empty refuses any other than its own.
+    pub capacity: u32,
+    /// How long to keep it.
+    pub lease: Duration,
+    /// Whether to answer [`Outcome::Busy`], and store nothing, unless it is grantable at once.
+    pub only_if_free: bool,
+    /// See [`Ticket::label`](super::Ticket#structfield.label).
+    pub label: Arc<str>,
+}
+
+/// What became of an [`Op`], as things stand after all of that key's operations in the batch.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// The ticket with this token is granted.
+    Granted(Token),
+    /// The ticket is in the queue, and not granted.
+    Waiting(Waiting),
+    /// A leave or revoke found its ticket.
+    Done,
+    /// There is no such ticket.
+    Gone,
+    /// The ticket is revoked, and was left as it was.
+    Revoked,
+    /// A join that was only for a free key stored nothing.
+    Busy,
+    /// A join was refused, because the queue has this other capacity.
+    OtherCapacity(u32),
+    /// A join was refused, because the queue is at its limit.
+    Full,
+}
+
+/// Where a waiting ticket stands.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Waiting {
+    /// The ticket's token.
+    pub token: Token,
+    /// For a ticket that has just been appended, the key's previous token. Hand-over trusts that
+    /// no ticket lies between the two, so give `None` when in doubt.
+    pub follows: Option<Token>,
+    /// How many waiters are ahead, counted no further than [`Self::FAR`]. It only paces polling.
+    pub place: u32,
+    /// How long until a ticket ahead may expire or the store may stop withholding. Too soon is
+    /// harmless.
+    pub recheck: Duration,
+    /// Why the store grants nothing for now, if that is so.
+    pub withheld: Option<Arc<str>>,
+}
+
+impl Waiting {
+    /// Places beyond this one are all alike.
+    pub const FAR: u32 = 16;
+}
+
+impl Outcome {
+    /// Reads the numbers that a server-side script returns: a code, and then its values.
+    ///
+    /// | Code | Outcome | Values |
+    /// |---|---|---|
+    /// | 1 | granted | token |
+    /// | 2 | waiting | token, the token that it follows or 0, place, microseconds to the recheck |
+    /// | 3, 4, 5, 6 | done, gone, revoked, busy | |
+    /// | 7 | other capacity | capacity |
+    /// | 8 | full | |
+    pub fn read(numbers: &mut impl Iterator<Item = u64>) -> Result<Self, StoreError> {
+        let unreadable = || StoreError::permanent("the store's reply is not in the expected form");
+        let mut next = || numbers.next().ok_or_else(unreadable);
+        let small = |number: u64| u32::try_from(number).map_err(|_| unreadable());
+        Ok(match next()? {
+            1 => Self::Granted(Token::new(next()?)),
+            2 => Self::Waiting(Waiting {
+                token: Token::new(next()?),
+                follows: Some(next()?).filter(|&token| token != 0).map(Token::new),
+                place: small(next()?)?,
+                recheck: Duration::from_micros(next()?),
+                withheld: None,
+            }),
+            3 => Self::Done,
+            4 => Self::Gone,
+            5 => Self::Revoked,
+            6 => Self::Busy,
+            7 => Self::OtherCapacity(small(next()?)?),
+            8 => Self::Full,
+            _ => return Err(unreadable()),
+        })
+    }
+
+    /// The token, if the ticket is in the queue and not revoked.
+    pub fn token(&self) -> Option<Token> {
+        match self {
+            Self::Granted(token) | Self::Waiting(Waiting { token, .. }) => Some(*token),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,157 @@
+use std::{fmt, time::Duration};
+
+use percent_encoding::percent_decode_str;
+use url::{Url, form_urlencoded};
+
+use crate::{Error, Result};
+
+/// A store's URL, which may list several hosts: `scheme://user:password@a:1,b:2/path?name=value`.
+///
+/// A backend takes out the options that it knows, and then calls [`finish`](Self::finish). No
+/// error or `Debug` output shows the password.
+#[derive(Clone)]
+pub struct StoreUrl {
+    /// One for each host, and never empty.
+    urls: Vec<Url>,
+    options: Vec<(String, String)>,
+    known: Vec<&'static str>,
+}
+
+impl StoreUrl {
+    /// Parses `text`, ignoring spaces around it and the letter case of scheme and option names.
+    pub fn parse(text: &str) -> Result<Self> {
+        let urls = one_for_each_host(text.trim())?
+            .iter()
+            .map(|text| Url::parse(text).map_err(invalid))
+            .collect::<Result<Vec<_>>>()?;
+        if urls[0].fragment().is_some() {
+            return Err(invalid("it has a `#`; write that as %23"));
+        }
+        let options = form_urlencoded::parse(urls[0].query().unwrap_or_default().as_bytes())
+            .map(|(name, value)| (name.trim().to_lowercase(), value.into_owned()))
+            .collect();
+        Ok(Self { urls, options, known: Vec::new() })
+    }
+
+    /// The scheme, in lower case.
+    pub fn scheme(&self) -> &str {
+        self.urls[0].scheme()
+    }
+
+    /// Fails unless the scheme is one of `schemes`.
+    pub fn expect_scheme(&self, schemes: &[&str]) -> Result<()> {
+        if schemes.contains(&self.scheme()) {
+            return Ok(());
+        }
+        Err(invalid(format!(
+            "its scheme is {:?}, not one of {}",
+            self.scheme(),
+            schemes.join(", ")
+        )))
+    }
+
+    /// One plain URL for each host, with the credentials and path but no options.
+    pub fn per_host(&self) -> impl Iterator<Item = Url> {
+        self.urls.iter().cloned().map(|mut url| {
+            url.set_query(None);
+            url
+        })
+    }
+
+    /// The user name, decoded, unless it is empty.
+    pub fn user(&self) -> Option<String> {
+        Some(decode(self.urls[0].username())).filter(|user| !user.is_empty())
+    }
+
+    /// The password, decoded.
+    pub fn password(&self) -> Option<String> {
+        self.urls[0].password().map(decode)
+    }
+
+    /// The path, decoded, without the slashes around it.
+    pub fn path(&self) -> String {
+        decode(self.urls[0].path().trim_matches('/'))
+    }
+
+    /// Takes out an option. If it is given twice, the last one counts.
+    pub fn take(&mut self, name: &'static str) -> Option<String> {
+        self.known.push(name);
+        self.options.extract_if(.., |(given, _)| given == name).last().map(|(_, value)| value)
+    }
+
+    /// Takes out an option and converts it. The error shows the value, so use
+    /// [`take`](Self::take) for a secret.
+    pub fn take_with<T, E: fmt::Display>(
+        &mut self,
+        name: &'static str,
+        convert: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Result<Option<T>> {
+        let Some(value) = self.take(name) else { return Ok(None) };
+        let refuse = |error: E| invalid(format!("option `{name}` cannot be {value:?}: {error}"));
+        convert(value.trim()).map(Some).map_err(refuse)
+    }
+
+    /// Takes out a yes-or-no option.
+    pub fn take_bool(&mut self, name: &'static str) -> Result<Option<bool>> {
+        self.take_with(name, |value| match value.to_lowercase().as_str() {
+            "" | "true" | "yes" | "on" | "1" => Ok(true),
+            "false" | "no" | "off" | "0" => Ok(false),
+            _ => Err("expected true or false"),
+        })
+    }
+
+    /// Takes out a duration, as [`parse_duration`](Self::parse_duration) reads it.
+    pub fn take_duration(&mut self, name: &'static str) -> Result<Option<Duration>> {
+        self.take_with(name, Self::parse_duration)
+    }
+
+    /// Reads a duration as people write it: `500ms`, `2m`, `1h 30m`, or a number of seconds.
+    pub fn parse_duration(text: &str) -> Result<Duration, humantime::DurationError> {
+        let text = text.trim().to_lowercase();
+        let unit = if text.parse::<f64>().is_ok() { "s" } else { "" };
+        humantime::parse_duration(&format!("{text}{unit}"))
+    }
+
+    /// Fails if an option is left that the backend did not take.
+    pub fn finish(&self) -> Result<()> {
+        let Some((name, _)) = self.options.first() else { return Ok(()) };
+        let known = if self.known.is_empty() { "none".to_owned() } else { self.known.join(", ") };
+        Err(invalid(format!("unknown option {name:?}; `{}` takes: {known}", self.scheme())))
+    }
+}
+
+impl fmt::Debug for StoreUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StoreUrl").field("scheme", &self.scheme()).finish_non_exhaustive()
+    }
+}
+
+/// A list of hosts is no standard URL, so it is taken apart before the parser sees it.
+fn one_for_each_host(text: &str) -> Result<Vec<String>> {
+    let Some((scheme, rest)) = text.split_once("://") else {
+        return match text.contains(':') {
+            true if text.contains('@') => Err(invalid("it must start with a scheme and `://`")),
+            true => Ok(vec![text.to_owned()]),
+            false => {
+                Err(invalid("it must start with a scheme, such as `postgres://` or `memory:`"))
+            }
+        };
+    };
+    let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+    // Part of a password would otherwise be read, and reported, as a host, path or option.
+    if authority.contains(':') && tail.contains('@') {
+        return Err(invalid(
+            "it has an `@` after the host; percent-encode any of `/?#@` in a password or option",
+        ));
+    }
+    let (user, hosts) = authority.split_at(authority.rfind('@').map_or(0, |at| at + 1));
+    Ok(hosts.split(',').map(|host| format!("{scheme}://{user}{}{tail}", host.trim())).collect())
+}
+
+fn decode(text: &str) -> String {
+    percent_decode_str(text).decode_utf8_lossy().into_owned()
+}
+
+fn invalid(problem: impl fmt::Display) -> Error {
+    Error::Invalid(format!("invalid store URL: {problem}"))
+}

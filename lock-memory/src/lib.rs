@@ -1,0 +1,132 @@
+//! fairlock's in-process backend: the embedded default, and the test double for the others.
+//!
+//! It makes the same promises as the server backends, and follows tokio's clock, so a test can
+//! pause and advance time.
+//!
+//! ```
+//! use lock_core::prelude::*;
+//! use lock_memory::MemoryStore;
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), lock_core::Error> {
+//! let store = MemoryStore::new();
+//! let (ours, theirs) = (store.client(), store.client());
+//!
+//! let guard = ours.lock("report").await?;
+//! assert!(theirs.try_lock("report").await?.is_none());
+//!
+//! store.expel("report");
+//! assert!(!guard.is_held());
+//! assert!(theirs.try_lock("report").await?.is_some());
+//! # Ok(())
+//! # }
+//! ```
+
+mod queues;
+
+use std::{fmt, sync::Arc};
+
+use lock_core::{
+    Forward, Result, StoreUrl,
+    engine::{Engine, Setup},
+};
+use queues::{Connection, Queues};
+
+/// A set of locks in this process. Clones refer to the same set.
+#[derive(Clone)]
+pub struct MemoryStore(Arc<Queues>);
+
+impl MemoryStore {
+    /// An empty store, on the clock of the caller's tokio runtime if there is one.
+    pub fn new() -> Self {
+        Self(Arc::new(Queues::new()))
+    }
+
+    /// A new client, as independent of the others as one in another process.
+    pub fn client(&self) -> MemoryLocks {
+        let engine = Setup::new(Connection(self.0.clone())).host(self.0.host.clone()).start();
+        self.0.register(&engine);
+        MemoryLocks { engine, store: self.clone() }
+    }
+
+    /// Makes the key's holders lose it now, and lets the next in line have it. Their guards report
+    /// a revocation before any successor is granted.
+    pub fn expel(&self, key: &str) {
+        self.0.expel(key);
+    }
+
+    /// While `false`, every client's calls fail as in an outage, and leases run out.
+    pub fn set_reachable(&self, reachable: bool) {
+        self.0.set_reachable(reachable);
+    }
+}
+
+impl Default for MemoryStore {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for MemoryStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MemoryStore").finish_non_exhaustive()
+    }
+}
+
+/// One client of a [`MemoryStore`].
+#[derive(Clone, Debug)]
+pub struct MemoryLocks {
+    engine: Engine,
+    store: MemoryStore,
+}
+
+impl MemoryLocks {
+    /// The first client of a fresh store.
+    pub fn new() -> Self {
+        MemoryStore::new().client()
+    }
+
+    /// The first client of a fresh store, for the URL `memory:`.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`](lock_core::Error::Invalid) for any other URL.
+    pub fn connect(url: &str) -> Result<Self> {
+        let url = StoreUrl::parse(url)?;
+        url.expect_scheme(&["memory"])?;
+        url.finish()?;
+        let has_host =
+            url.per_host().any(|url| url.host_str().is_some_and(|host| !host.is_empty()));
+        if has_host || !url.path().is_empty() {
+            return Err(lock_core::Error::Invalid(
+                "invalid store URL: `memory:` takes no name, as each one is a fresh store; clone \
+                 the client, or use `MemoryStore::client`, to share one"
+                    .to_owned(),
+            ));
+        }
+        Ok(Self::new())
+    }
+
+    /// The store, for more clients and for its test controls.
+    pub fn store(&self) -> &MemoryStore {
+        &self.store
+    }
+
+    /// While `false`, this client alone is cut off from the store.
+    pub fn set_reachable(&self, reachable: bool) {
+        self.engine.simulate_outage(!reachable);
+    }
+}
+
+impl Default for MemoryLocks {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Forward for MemoryLocks {
+    type Target = Engine;
+
+    fn target(&self) -> &Engine {
+        &self.engine
+    }
+}

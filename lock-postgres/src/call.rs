@@ -1,0 +1,115 @@
+//! A batch as a call of the `apply` function.
+
+use std::{fmt::Write, sync::Arc};
+
+use lock_core::store::{ClientId, Join, KeyOps, Op, micros};
+
+use crate::schema::Schema;
+
+/// An array literal under construction. Its items hold only digits, hexadecimal and punctuation.
+#[derive(Default)]
+struct Array(String);
+
+impl Array {
+    fn push(&mut self, item: std::fmt::Arguments<'_>) {
+        let separator = if self.0.is_empty() { "" } else { "," };
+        write!(self.0, "{separator}{item}").expect("a String takes any write");
+    }
+
+    fn push_bytes(&mut self, text: &str) {
+        self.push(format_args!("\\\\x{}", hex::encode(text)));
+    }
+
+    fn push_position(&mut self, position: Option<usize>) {
+        match position {
+            Some(position) => self.push(format_args!("{position}")),
+            None => self.push(format_args!("NULL")),
+        }
+    }
+}
+
+impl std::fmt::Display for Array {
+    /// Dollar quotes read the same whatever `standard_conforming_strings` is.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "$${{{}}}$$", self.0)
+    }
+}
+
+/// The keys' names as an argument.
+pub(crate) fn names(keys: &[&KeyOps]) -> String {
+    let mut names = Array::default();
+    keys.iter().for_each(|key| names.push_bytes(&key.key));
+    names.to_string()
+}
+
+/// The statement for `keys`, which are in byte order.
+pub(crate) fn apply(schema: &Schema, client: ClientId, keys: &[&KeyOps]) -> String {
+    let [mut ends, mut ops, mut leaving, mut joining, mut renewing] = Default::default();
+    let mut labels = Labels::default();
+    let mut end = 0;
+    for key in keys {
+        key.ops.iter().for_each(|op| push_op(&mut ops, op, &mut labels));
+        let (first, plain_leave) = (end + 1, |op: &Op| matches!(op, Op::Leave { token: None, .. }));
+        end += key.ops.len();
+        let (leave, join, renew) = match key.ops.as_slice() {
+            [Op::Join(_)] => (None, Some(end), None),
+            [leave] if plain_leave(leave) => (Some(end), None, None),
+            [leave, Op::Join(_)] if plain_leave(leave) => (Some(first), Some(end), None),
+            [Op::Renew { keep, .. }] if keep.is_zero() => (None, None, Some(end)),
+            _ => (None, None, None),
+        };
+        Array::push_position(&mut ends, Some(end));
+        Array::push_position(&mut leaving, leave);
+        Array::push_position(&mut joining, join);
+        Array::push_position(&mut renewing, renew);
+    }
+    let (schema, names, labels) = (schema.quoted(), names(keys), labels.array);
+    format!(
+        "SELECT {schema}.apply({client}, {names}, {ends}, {ops}, {labels}, {leaving}, {joining}, \
+         {renewing})::text"
+    )
+}
+
+/// Most joins in a batch have the label of the one before, which is then sent once.
+#[derive(Default)]
+struct Labels {
+    array: Array,
+    last: Option<Arc<str>>,
+    count: usize,
+}
+
+impl Labels {
+    fn position(&mut self, label: &Arc<str>) -> usize {
+        if self.last.as_ref() != Some(label) {
+            self.array.push_bytes(label);
+            self.last = Some(label.clone());
+            self.count += 1;
+        }
+        self.count
+    }
+}
+
+/// Writes the fields of the type `op`, where nothing stands for NULL.
+fn push_op(ops: &mut Array, op: &Op, labels: &mut Labels) {
+    let or_null =
+        |token: &Option<lock_core::Token>| token.map(|t| t.to_string()).unwrap_or_default();
+    match op {
+        Op::Join(Join { id, weight, capacity, lease, only_if_free, label }) => {
+            let kind = if *only_if_free { 't' } else { 'j' };
+            let (lease, label) = (micros(*lease), labels.position(label));
+            ops.push(format_args!("\"({kind},{id},,{lease},,{weight},{capacity},{label},)\""));
+        }
+        Op::Renew { id, token, lease, keep } => {
+            let (token, lease, keep) = (or_null(token), micros(*lease), micros(*keep));
+            ops.push(format_args!("\"(r,{id},{token},{lease},{keep},,,,)\""));
+        }
+        Op::Check { id, token } => ops.push(format_args!("\"(c,{id},{token},,,,,,)\"")),
+        Op::Leave { id, token, .. } => {
+            ops.push(format_args!("\"(l,{id},{},,,,,,)\"", or_null(token)))
+        }
+        Op::Revoke { token } => ops.push(format_args!("\"(v,,{token},,,,,,)\"")),
+        Op::Transfer { from, to, token, lease } => {
+            ops.push(format_args!("\"(x,{to},{token},{},,,,,{from})\"", micros(*lease)));
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! Batches and reads.
+
+use std::time::Duration;
+
+use lock_core::{
+    BoxError, StoreError, Token, async_trait,
+    store::{
+        Batch, ClientId, KeyOps, Op, Outcome, Profile, Reply, Snapshot, Store, Ticket, Wakeups,
+    },
+};
+use sqlx::{Row, postgres::PgRow};
+use tokio::sync::Semaphore;
+
+use crate::{
+    PostgresConfig, call,
+    connections::{Connections, Failure, begin},
+    listener,
+    schema::Schema,
+};
+
+const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
+const READ_PATIENCE: Duration = Duration::from_secs(60);
+/// How long a batch of several keys waits for a row before it goes on without that key.
+const ROW_PATIENCE: Duration = Duration::from_millis(100);
+
+pub(crate) struct PostgresStore {
+    connections: Connections,
+    /// Limits the connections for what is not a batch.
+    errands: Semaphore,
+    schema: Schema,
+    listen: bool,
+}
+
+impl PostgresStore {
+    pub fn new(config: &PostgresConfig) -> Self {
+        Self {
+            connections: Connections::new(config.options.clone()),
+            errands: Semaphore::new(2),
+            schema: config.schema.clone(),
+            listen: config.listen,
+        }
+    }
+
+    pub async fn prepare(&self) -> Result<(), StoreError> {
+        let prepared = self.schema.prepare(&self.connections, CONNECT_PATIENCE);
+        let prepared = tokio::time::timeout(CONNECT_PATIENCE, prepared).await;
+        prepared.unwrap_or_else(|_| Err(StoreError::silence(CONNECT_PATIENCE)))
+    }
+
+    async fn errand(&self, sql: String) -> Result<Vec<PgRow>, Failure> {
+        let _turn = self.errands.acquire().await;
+        self.connections.run(sql).await
+    }
+
+    /// Gives every outcome's numbers, as the text of an array.
+    async fn call(&self, batch: &Batch, keys: &[&KeyOps]) -> Result<String, Failure> {
+        let mut ops = keys.iter().flat_map(|key| &key.ops);
+        let durable =
+            !ops.all(|op| matches!(op, Op::Check { .. } | Op::Leave { durable: false, .. }));
+        let mut sql = begin(batch.patience, durable);
+        if keys.len() > 1 {
+            let millis = ROW_PATIENCE.min(batch.patience / 2).as_millis().max(1);
+            sql += &format!("SET LOCAL lock_timeout = {millis};");
+        }
+        sql += &call::apply(&self.schema, batch.client, keys);
+        let rows = self.connections.run(sql).await?;
+        Ok(rows.first().ok_or(sqlx::Error::RowNotFound)?.try_get(0)?)
+    }
+
+    /// Leaves out the keys whose rows another transaction has locked.
+    async fn drop_busy(&self, batch: &Batch, keys: &mut Vec<&KeyOps>) -> Result<(), Failure> {
+        let sql = include_str!("sql/busy_keys.sql").replace("{names}", &call::names(keys));
+        let rows =
+            self.connections.run(begin(batch.patience, false) + &self.schema.fill(&sql)).await?;
+        let busy = rows.iter().map(|row| row.try_get(0)).collect::<Result<Vec<String>, _>>()?;
+        keys.retain(|key| !busy.contains(&hex::encode(&*key.key)));
+        Ok(())
+    }
+
+    /// Reads the keys from `first` up to, and without, `first` followed by the byte `end`.
+    async fn read(&self, first: &str, end: &str) -> Result<Vec<Snapshot>, StoreError> {
+        let first = hex::encode(first);
+        let sql = include_str!("sql/read.sql")
+            .replace("{first}", &first)
+            .replace("{end}", &(first + end));
+        let sql = format!(
+            "{} SET LOCAL jit = off; {}",
+            begin(READ_PATIENCE, false),
+            self.schema.fill(&sql)
+        );
+        let mut queues: Vec<Snapshot> = Vec::new();
+        for row in self.errand(sql).await? {
+            add_ticket(&mut queues, &row).map_err(StoreError::permanent)?;
+            // Renewals share this thread, and a long list must not keep them waiting.
+            tokio::task::consume_budget().await;
+        }
+        Ok(queues)
+    }
+}
+
+fn add_ticket(queues: &mut Vec<Snapshot>, row: &PgRow) -> Result<(), BoxError> {
+    let number = |column| Ok::<_, BoxError>(u64::try_from(row.try_get::<i64, _>(column)?)?);
+    let text = |column| {
+        Ok::<_, BoxError>(String::from_utf8(hex::decode(row.try_get::<&str, _>(column)?)?)?)
+    };
+    let ticket = Ticket {
+        token: Token::new(number(2)?),
+        id: row.try_get::<&str, _>(3)?.parse()?,
+        client: ClientId(number(4)?),
+        weight: number(5)?.try_into()?,
+        joined: number(6)?,
+        deadline: number(7)?,
+        kept_until: number(8)?,
+        revoked: row.try_get(9)?,
+        label: text(10)?.into(),
+    };
+    let key = text(0)?;
+    match queues.last_mut().filter(|queue| queue.key == key) {
+        Some(queue) => queue.tickets.push(ticket),
+        None => queues.push(Snapshot {
+            key,
+            now: number(11)?,
+            capacity: number(1)?.try_into()?,
+            tickets: vec![ticket],
+            withheld_above: None,
+        }),
+    }
+    Ok(())
+}
+
+#[async_trait]
+impl Store for PostgresStore {
+    fn profile(&self) -> Profile {
+        let mut profile = Profile::default();
+        profile.tidy_every = Some(Duration::from_secs(11));
+        profile
+    }
+
+    async fn apply(&self, batch: &Batch) -> Result<Vec<Reply>, StoreError> {
+        let mut keys: Vec<&KeyOps> = batch.keys.iter().collect();
+        keys.sort_unstable_by_key(|key| &key.key);
+        let numbers = match self.call(batch, &keys).await {
+            Err(failure) if failure.is_lock_timeout() && keys.len() > 1 => {
+                self.drop_busy(batch, &mut keys).await?;
+                self.call(batch, &keys).await
+            }
+            numbers => numbers,
+        }?;
+        let mut numbers = numbers.trim_matches(['{', '}']).split(',').map_while(|n| n.parse().ok());
+        let read = |key: &&KeyOps| key.ops.iter().map(|_| Outcome::read(&mut numbers)).collect();
+        let mut outcomes: Vec<Vec<Outcome>> = keys.iter().map(read).collect::<Result<_, _>>()?;
+        let reply = |key: &KeyOps| match keys.binary_search_by_key(&&key.key, |key| &key.key) {
+            Ok(index) => Ok(std::mem::take(&mut outcomes[index])),
+            Err(_) => Err(StoreError::transient("another transaction has locked the key's row")),
+        };
+        Ok(batch.keys.iter().map(reply).collect())
+    }
+
+    async fn queue(&self, key: &str) -> Result<Snapshot, StoreError> {
+        let empty = || Snapshot { key: key.to_owned(), ..Snapshot::default() };
+        Ok(self.read(key, "00").await?.pop().unwrap_or_else(empty))
+    }
+
+    async fn queues(&self, prefix: &str) -> Result<Vec<Snapshot>, StoreError> {
+        // No UTF-8 text contains this byte.
+        self.read(prefix, "ff").await
+    }
+
+    async fn listen(&self, client: ClientId, wakeups: &Wakeups) -> Result<(), StoreError> {
+        if !self.listen {
+            return Ok(());
+        }
+        let notify = |sql| self.errand(sql);
+        Ok(listener::listen(&self.connections.options, client, wakeups, notify).await?)
+    }
+
+    async fn tidy(&self) -> Result<(), StoreError> {
+        let mut continues = false;
+        loop {
+            let rows = self.errand(self.schema.tidy(CONNECT_PATIENCE, continues)).await?;
+            continues =
+                rows.first().is_some_and(|row| row.try_get(0).ok() == Some(Schema::TIDY_KEYS));
+            if !continues {
+                return Ok(());
+            }
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! The conformance suite on PostgreSQL, directly and through PgBouncer.
+
+use conformance_tests::{Server, Suite};
+use lock_postgres::PostgresLocks;
+
+fn server(stem: &str) -> Option<Server> {
+    Server::from_env(stem, async |url| PostgresLocks::connect(&url).await)
+}
+
+fn main() {
+    let direct = server("FAIRLOCK_POSTGRES").map(|server| server.wakeups_after("LISTEN"));
+    conformance_tests::run([
+        Suite::optional("postgres", direct),
+        Suite::optional("pgbouncer", server("FAIRLOCK_PGBOUNCER")),
+    ]);
+}

@@ -1,0 +1,14 @@
+#![doc = include_str!("../README.md")]
+
+mod connect;
+
+pub use connect::{backend_of, connect};
+pub use lock_core::{
+    BoxError, BoxFuture, DistributedLock, Error, Forward, Guard, GuardSet, Handle, Hold, KeyStatus,
+    LeaderWatch, Leadership, LockExt, Locks, Loss, Mode, Request, Result, RunError, StoreError,
+    StoreUrl, TicketStatus, Token, async_trait, engine, limits, prelude, store,
+};
+#[cfg(feature = "memory")]
+pub use lock_memory as memory;
+#[cfg(feature = "postgres")]
+pub use lock_postgres as postgres;
