@@ -4,12 +4,13 @@ use std::{
 };
 
 use lock_core::{Guard, KeyStatus, Locks, Result, prelude::*};
+use parking_lot::Mutex;
 use tokio::{
     task::JoinHandle,
     time::{sleep, timeout},
 };
 
-use crate::{Client, Fixture, Scale};
+use crate::{Client, Fixture, Relay, Scale};
 
 /// What one run of a case works with. Its methods panic with what they expected and found.
 #[derive(Clone)]
@@ -21,6 +22,8 @@ pub struct Case {
     pub(crate) suite: String,
     pub(crate) fixture: Arc<dyn Fixture>,
     prefix: String,
+    /// A relay must outlive its client, whose last leaves are sent after it is dropped.
+    relays: Arc<Mutex<Vec<Relay>>>,
 }
 
 /// A `lock` call that runs on a task of its own. Dropping this cancels it.
@@ -29,12 +32,15 @@ pub struct Pending(JoinHandle<Result<Guard>>);
 impl Case {
     pub(crate) fn new(suite: &str, fixture: Arc<dyn Fixture>, seed: u64) -> Self {
         let prefix = format!("conformance/{:016x}/", fastrand::u64(..));
-        Self { scale: fixture.scale(), seed, suite: suite.to_owned(), fixture, prefix }
+        let (scale, relays) = (fixture.scale(), Arc::default());
+        Self { scale, seed, suite: suite.to_owned(), fixture, prefix, relays }
     }
 
     /// A new, independent client.
     pub async fn client(&self) -> Client {
-        self.fixture.client().await.expect("the fixture makes a client")
+        let client = self.fixture.client().await.expect("the fixture makes a client");
+        self.relays.lock().extend(client.relay.clone());
+        client
     }
 
     /// Several independent clients.

@@ -86,7 +86,7 @@ impl Default for Scale {
 pub struct Client {
     locks: Locks,
     set_severed: Arc<dyn Fn(bool) + Send + Sync>,
-    relay: Option<Relay>,
+    pub(crate) relay: Option<Relay>,
 }
 
 impl Client {
