@@ -20,11 +20,8 @@ impl Array {
         self.push(format_args!("\\\\x{}", hex::encode(text)));
     }
 
-    fn push_position(&mut self, position: Option<usize>) {
-        match position {
-            Some(position) => self.push(format_args!("{position}")),
-            None => self.push(format_args!("NULL")),
-        }
+    fn push_position(&mut self, position: usize) {
+        self.push(format_args!("{position}"));
     }
 }
 
@@ -52,13 +49,13 @@ pub(crate) fn apply(schema: &Schema, client: ClientId, keys: &[&KeyOps]) -> Stri
         let (first, plain_leave) = (end + 1, |op: &Op| matches!(op, Op::Leave { token: None, .. }));
         end += key.ops.len();
         let (leave, join, renew) = match key.ops.as_slice() {
-            [Op::Join(_)] => (None, Some(end), None),
-            [leave] if plain_leave(leave) => (Some(end), None, None),
-            [leave, Op::Join(_)] if plain_leave(leave) => (Some(first), Some(end), None),
-            [Op::Renew { keep, .. }] if keep.is_zero() => (None, None, Some(end)),
-            _ => (None, None, None),
+            [Op::Join(_)] => (0, end, 0),
+            [leave] if plain_leave(leave) => (end, 0, 0),
+            [leave, Op::Join(_)] if plain_leave(leave) => (first, end, 0),
+            [Op::Renew { keep, .. }] if keep.is_zero() => (0, 0, end),
+            _ => (0, 0, 0),
         };
-        Array::push_position(&mut ends, Some(end));
+        Array::push_position(&mut ends, end);
         Array::push_position(&mut leaving, leave);
         Array::push_position(&mut joining, join);
         Array::push_position(&mut renewing, renew);

@@ -209,6 +209,7 @@ END $$;
 -- Most keys have at most one ticket, and the client describes the usual steps on those once more,
 -- so that one statement does them for the whole batch: `leaving` and `joining` are the positions
 -- in `ops` of a key's leave and join if it has nothing else, and `renewing` that of a sole renewal.
+-- Each is 0 where it does not apply.
 CREATE FUNCTION {schema}.apply(
     sender bigint, names bytea[], ends integer[], ops {schema}.op[], labels bytea[],
     leaving integer[], joining integer[], renewing integer[]
@@ -242,17 +243,17 @@ BEGIN
         WHERE k.lone_id = excluded.replaces OR (k.size = 0 AND excluded.size = 1)
         RETURNING turn, last_token
     LOOP
-        IF coalesce(leaving[r.turn], joining[r.turn]) IS NOT NULL THEN
+        IF leaving[r.turn] > 0 OR joining[r.turn] > 0 THEN
             done[r.turn] := r.last_token;
         END IF;
     END LOOP;
 
-    IF cardinality(array_remove(renewing, NULL)) > 0 THEN
+    IF 0 < ANY (renewing) THEN
         FOR r IN
             UPDATE {schema}.keys k SET sweep_at = greatest(sweep_at, now + (op).lease)
             FROM (
                 SELECT n, names[n] AS name, ops[renewing[n]] AS op, {schema}.micros() AS now
-                FROM generate_series(1, cardinality(names)) n WHERE renewing[n] IS NOT NULL
+                FROM generate_series(1, cardinality(names)) n WHERE renewing[n] > 0
             ) batch
             WHERE key = name AND lone_id = (op).id AND last_token = (op).token AND sweep_at > now
             RETURNING n, last_token
@@ -266,10 +267,10 @@ BEGIN
             result := result || {schema}.apply_key(sender, names[n], ops[coalesce(ends[n - 1], 0) + 1 : ends[n]], labels);
             CONTINUE;
         END IF;
-        IF leaving[n] IS NOT NULL THEN
+        IF leaving[n] > 0 THEN
             result := result || 3::bigint;
         END IF;
-        IF coalesce(joining[n], renewing[n]) IS NOT NULL THEN
+        IF joining[n] > 0 OR renewing[n] > 0 THEN
             result := result || 1::bigint;
             result := result || done[n];
         END IF;

@@ -1,5 +1,7 @@
 //! The conformance suite on PostgreSQL, directly and through PgBouncer.
 
+mod own;
+
 use conformance_tests::{Server, Suite};
 use lock_postgres::PostgresLocks;
 
@@ -10,7 +12,7 @@ fn server(stem: &str) -> Option<Server> {
 fn main() {
     let direct = server("FAIRLOCK_POSTGRES").map(|server| server.wakeups_after("LISTEN"));
     conformance_tests::run([
-        Suite::optional("postgres", direct),
+        own::add_to(Suite::optional("postgres", direct)),
         Suite::optional("pgbouncer", server("FAIRLOCK_PGBOUNCER")),
     ]);
 }

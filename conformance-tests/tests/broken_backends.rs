@@ -1,0 +1,206 @@
+//! The suite must bite: each backend here has one flaw, and must fail the case meant for it.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use conformance_tests::{Client, Fixture, Suite};
+use lock_core::{
+    BoxError, StoreError, Token, async_trait,
+    engine::{Background, Engine, Host},
+    store::{
+        Batch, ClientId, Op, Outcome, Profile, Reply, Snapshot, Store, Ticket, Waiting, micros,
+    },
+};
+use parking_lot::Mutex;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Flaw {
+    None,
+    Barging,
+    Lifo,
+    NeverExpires,
+    ExpiresEarly,
+    ReleasesAnyone,
+    TokenResets,
+    LeaksOnCancel,
+}
+
+/// A plain store of exclusive locks, in which the first ticket holds.
+#[derive(Clone)]
+struct Broken {
+    flaw: Flaw,
+    keys: Arc<Mutex<HashMap<String, Line>>>,
+}
+
+#[derive(Default)]
+struct Line {
+    tickets: Vec<Ticket>,
+    last_token: u64,
+    /// Whether the first ticket's owner has heard of its grant.
+    told: bool,
+}
+
+fn now() -> u64 {
+    micros(Background.now())
+}
+
+impl Line {
+    fn remove(&mut self, place: usize) {
+        self.tickets.remove(place);
+        self.told &= place > 0;
+    }
+
+    fn apply(&mut self, flaw: Flaw, op: &Op) -> Outcome {
+        let deadline = |lease: Duration| match flaw {
+            Flaw::NeverExpires => u64::MAX,
+            Flaw::ExpiresEarly => now() + micros(lease / 2),
+            _ => now() + micros(lease),
+        };
+        while let Some(place) = self.tickets.iter().position(|ticket| ticket.deadline <= now()) {
+            self.remove(place);
+        }
+        let id = match op {
+            Op::Join(join) => join.id,
+            Op::Renew { id, .. } | Op::Check { id, .. } | Op::Leave { id, .. } => *id,
+            Op::Revoke { .. } | Op::Transfer { .. } => return Outcome::Gone,
+        };
+        let place = match (op, self.tickets.iter().position(|ticket| ticket.id == id)) {
+            (Op::Leave { .. }, Some(1..)) if flaw == Flaw::LeaksOnCancel => return Outcome::Done,
+            (Op::Leave { .. }, found) => {
+                let anyone =
+                    (flaw == Flaw::ReleasesAnyone && !self.tickets.is_empty()).then_some(0);
+                found.or(anyone).into_iter().for_each(|place| self.remove(place));
+                return Outcome::Done;
+            }
+            (Op::Renew { lease, .. }, Some(place)) => {
+                self.tickets[place].deadline = deadline(*lease);
+                place
+            }
+            (_, Some(place)) => place,
+            (Op::Join(join), None) => {
+                let place = match flaw {
+                    Flaw::Barging if !self.told => 0,
+                    Flaw::Lifo => self.tickets.len().min(1),
+                    _ => self.tickets.len(),
+                };
+                if join.only_if_free && place > 0 {
+                    return Outcome::Busy;
+                }
+                let resets = flaw == Flaw::TokenResets && self.tickets.is_empty();
+                self.last_token = if resets { 1 } else { self.last_token + 1 };
+                let ticket = Ticket {
+                    id,
+                    token: Token::new(self.last_token),
+                    client: ClientId(0),
+                    weight: join.weight,
+                    joined: now(),
+                    deadline: deadline(join.lease),
+                    kept_until: 0,
+                    revoked: false,
+                    label: join.label.clone(),
+                };
+                self.tickets.insert(place, ticket);
+                place
+            }
+            (_, None) => return Outcome::Gone,
+        };
+        let token = self.tickets[place].token;
+        self.told |= place == 0;
+        if place == 0 {
+            return Outcome::Granted(token);
+        }
+        let recheck = Duration::from_millis(10);
+        Outcome::Waiting(Waiting { token, follows: None, place: 1, recheck, withheld: None })
+    }
+}
+
+#[async_trait]
+impl Store for Broken {
+    fn profile(&self) -> Profile {
+        let mut profile = Profile::default();
+        profile.exclusive_only = true;
+        profile
+    }
+
+    async fn apply(&self, batch: &Batch) -> Result<Vec<Reply>, StoreError> {
+        let mut keys = self.keys.lock();
+        let replies = batch.keys.iter().map(|key| {
+            let line = keys.entry(key.key.to_string()).or_default();
+            Ok(key.ops.iter().map(|op| line.apply(self.flaw, op)).collect())
+        });
+        Ok(replies.collect())
+    }
+
+    async fn queue(&self, key: &str) -> Result<Snapshot, StoreError> {
+        let tickets =
+            self.keys.lock().get(key).map(|line| line.tickets.clone()).unwrap_or_default();
+        let capacity = lock_core::Mode::Exclusive.capacity();
+        Ok(Snapshot { key: key.to_owned(), now: now(), capacity, tickets, withheld_above: None })
+    }
+
+    async fn queues(&self, _prefix: &str) -> Result<Vec<Snapshot>, StoreError> {
+        Err(StoreError::permanent("none of the cases here lists keys"))
+    }
+}
+
+#[async_trait]
+impl Fixture for Broken {
+    async fn client(&self) -> Result<Client, BoxError> {
+        let engine = Engine::new(self.clone());
+        Ok(Client::new(engine.clone(), move |severed| engine.simulate_outage(severed)))
+    }
+}
+
+/// The same store without the flaw passes, so the flaw is what the case caught.
+fn assert_caught(flaw: Flaw, case: &str, complaint: &str) {
+    let run = |flaw| Suite::new("broken", Broken { flaw, keys: Arc::default() }).run_case(case);
+    assert_eq!(run(Flaw::None), Ok(()));
+    let failure = run(flaw).expect_err("the flaw went unnoticed");
+    assert!(failure.contains(complaint) && failure.contains("FAIRLOCK_SEED="), "{failure}");
+}
+
+#[test]
+fn barging() {
+    assert_caught(Flaw::Barging, "fifo::nobody_barges", "a waiter");
+}
+
+#[test]
+fn lifo() {
+    assert_caught(Flaw::Lifo, "fifo::waiters_are_granted_in_order", "waiter 0, who is next");
+}
+
+#[test]
+fn never_expiring() {
+    assert_caught(
+        Flaw::NeverExpires,
+        "expiry::a_dead_holder_is_gone_after_one_lease",
+        "after a dead holder",
+    );
+}
+
+#[test]
+fn expiring_early() {
+    assert_caught(
+        Flaw::ExpiresEarly,
+        "loss::loss_comes_before_the_successor",
+        "within the first holder's lease",
+    );
+}
+
+#[test]
+fn release_without_an_owner_check() {
+    assert_caught(
+        Flaw::ReleasesAnyone,
+        "loss::a_stale_holder_cannot_touch_its_successor",
+        "must not free",
+    );
+}
+
+#[test]
+fn a_token_that_resets() {
+    assert_caught(Flaw::TokenResets, "exclusion::tokens_rise_after_release", "token 1 came after");
+}
+
+#[test]
+fn a_ticket_leaked_on_cancel() {
+    assert_caught(Flaw::LeaksOnCancel, "cleanup::a_cancelled_request_leaves_the_queue", "expected");
+}

@@ -1,0 +1,158 @@
+//! One task of a client, carrying out its actions.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use lock_core::{Error, Handle, Loss, Mode, Result, engine::Engine, prelude::*, store::micros};
+use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    host::{Process, ms},
+    monitor::Monitor,
+    schedule::{Action, Ask, End, LEASE, Limit, Share},
+    stores::Server,
+};
+
+pub const KEYS: [&str; 2] = ["lock", "semaphore"];
+
+#[derive(Clone)]
+pub struct Actor {
+    pub locks: Engine,
+    pub process: Process,
+    /// Nothing goes wrong for a healthy client, whatever happens to the others.
+    pub healthy: bool,
+    pub server: Server,
+    pub monitor: Arc<Mutex<Monitor>>,
+}
+
+impl Actor {
+    pub async fn run(self, actions: Vec<Action>) {
+        for Action { after, ask, cancel_after } in actions {
+            sleep(ms(after)).await;
+            let patience = cancel_after.map_or(ms(3_600_000), ms);
+            if let Ok(Err(error)) = timeout(patience, self.act(ask)).await {
+                self.judge(&error);
+            }
+        }
+    }
+
+    fn judge(&self, error: &Error) {
+        match error {
+            Error::Timeout { .. } => {}
+            Error::Lost { loss: Loss::Revoked | Loss::Expired | Loss::StaleHandle, .. } => {}
+            Error::Store { .. } | Error::Lost { .. } if !self.healthy => {}
+            _ => panic!("expiry and honest errors: this client must not get {error:?}"),
+        }
+    }
+
+    async fn act(&self, ask: Ask) -> Result<()> {
+        match ask {
+            Ask::Revoke => self.locks.revoke_holders(KEYS[0]).await.map(drop),
+            Ask::Named { name, hold } => {
+                let request = Request::new(KEYS[0]).lease(ms(LEASE)).name(name.to_string());
+                let handle = self.locks.lock_detached(request, ms(LEASE)).await?;
+                let tickets = self.server.tickets(KEYS[0]);
+                if let Some(ticket) = tickets.iter().find(|ticket| ticket.token == handle.token()) {
+                    self.keep(&handle, Mode::Exclusive, self.server.surely_until(ticket.deadline));
+                }
+                sleep(ms(hold)).await;
+                self.monitor.lock().spend(KEYS[0], handle.token());
+                self.locks.release_detached(&handle).await.map(drop)
+            }
+            Ask::Lock { share, timeout, limit, hold, end } => {
+                let request = match share {
+                    Share::Exclusive => Request::new(KEYS[0]),
+                    Share::Shared => Request::new(KEYS[0]).shared(),
+                    Share::Permits(permits) => Request::new(KEYS[1]).permits(permits, 3),
+                };
+                let request = match limit {
+                    Some(Limit::Expiry(expiry)) => request.expiry(ms(expiry)),
+                    Some(Limit::MinHold(min_hold)) => request.min_hold(ms(min_hold)),
+                    None => request,
+                };
+                let request =
+                    request.lease(ms(LEASE)).timeout(timeout.map_or(std::time::Duration::MAX, ms));
+                let guard = self.hold(self.acquire(&request).await?, hold).await?;
+                match end {
+                    End::Drop => Ok(()),
+                    End::Release => guard.release().await,
+                    End::Detach(resumers) => {
+                        self.detach(guard, request.get_mode(), resumers, hold).await
+                    }
+                }
+            }
+        }
+    }
+
+    async fn acquire(&self, request: &Request) -> Result<Arc<Guard>> {
+        let (key, mode) = (request.key(), request.get_mode());
+        let (ahead, writes, asked) =
+            (self.server.tickets(key), self.server.writes(), self.server.now());
+        let granted = self.locks.lock(request).await;
+        let was_free = ahead.is_empty() && self.server.writes() <= writes + 1;
+        let refused = matches!(granted, Err(Error::Timeout { .. })) && self.healthy;
+        assert!(!(refused && was_free), "honest errors: a free key was reported busy");
+
+        let guard = Arc::new(granted?);
+        let token = guard.token();
+        let live = ahead.iter().filter(|ticket| ticket.deadline > self.server.now());
+        assert!(
+            live.map(|ticket| ticket.token).all(|earlier| earlier < token),
+            "FIFO: {token} barged"
+        );
+        let useful = request.get_expiry().is_some() || guard.valid_for() >= ms(LEASE / 4);
+        assert!(useful, "a guard came with only {:?} left", guard.valid_for());
+
+        let mut monitor = self.monitor.lock();
+        monitor.granted(&guard, mode, &self.process, false);
+        if !request.get_min_hold().is_zero() {
+            let tickets = self.server.tickets(key);
+            let until = tickets.iter().find(|t| t.token == token).map_or(0, |t| t.kept_until);
+            let until = self.server.surely_until(until);
+            assert!(
+                until >= asked + micros(request.get_min_hold()),
+                "the minimum hold is not stored"
+            );
+            monitor.keep(key, token, mode, until, false);
+        }
+        Ok(guard)
+    }
+
+    /// Keeps even a lost guard for the whole time, as a careless program would.
+    async fn hold(&self, guard: Arc<Guard>, time: u64) -> Result<Guard> {
+        for _ in 0..2 {
+            sleep(ms(time / 2)).await;
+            self.monitor.lock().check_backed(&guard, &self.process);
+        }
+        if let Err(error) = guard.check() {
+            self.monitor.lock().losses += 1;
+            self.judge(&error);
+        }
+        Ok(Arc::into_inner(guard).expect("the monitor keeps no guard alive"))
+    }
+
+    async fn detach(&self, guard: Guard, mode: Mode, resumers: usize, hold: u64) -> Result<()> {
+        let until = self.server.now() + micros(ms(LEASE));
+        let handle = guard.detach(ms(LEASE)).await?;
+        self.keep(&handle, mode, until);
+        sleep(ms(hold)).await;
+        self.monitor.lock().spend(handle.key(), handle.token());
+        if resumers == 0 {
+            return self.locks.release_detached(&handle).await.map(drop);
+        }
+        let resume = async |_| {
+            let request = Request::new(handle.key()).lease(ms(LEASE));
+            let guard = Arc::new(self.locks.resume_detached(&handle, request).await?);
+            self.monitor.lock().granted(&guard, mode, &self.process, true);
+            self.hold(guard, hold).await
+        };
+        let resumed: Vec<Result<Guard>> = join_all((0..resumers).map(resume)).await;
+        assert!(resumed.iter().flatten().count() <= 1, "two resumers won");
+        resumed.into_iter().try_for_each(|guard| guard.map(drop))
+    }
+
+    fn keep(&self, handle: &Handle, mode: Mode, until: u64) {
+        self.monitor.lock().keep(handle.key(), handle.token(), mode, until, true);
+    }
+}
