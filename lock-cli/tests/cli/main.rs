@@ -1,0 +1,76 @@
+//! The real binary, on real servers and terminals.
+
+#![allow(clippy::unwrap_used)]
+
+mod arguments;
+mod commands;
+mod ending;
+mod inspecting;
+mod pty;
+mod scene;
+mod terminal;
+mod turns;
+
+use libtest_mimic::{Arguments, Trial};
+use scene::Scene;
+
+type Case = (&'static str, fn(&Scene));
+
+macro_rules! cases {
+    ($module:ident: $($case:ident),* $(,)?) => {
+        [$((concat!(stringify!($module), "::", stringify!($case)), $module::$case as fn(&Scene))),*]
+    };
+}
+
+fn main() {
+    pty::become_session_if_asked();
+    let serverless = cases![arguments:
+        bad_ones_are_named, passwords_stay_hidden, memory_is_refused, completions_are_printed,
+        schemas_are_printed_without_a_server,
+    ];
+    let on_every_server: &[&[Case]] = &[
+        &cases![turns:
+            twenty_shells_go_in_order, a_busy_key_has_its_own_code, min_hold_runs_a_job_once,
+            shared_and_limited_commands_overlap, an_interrupted_waiter_leaves,
+        ],
+        &cases![ending: kill_9, outage, revoke, expiry],
+        &cases![inspecting: status_and_list, init_is_repeatable, an_absent_store_is_not_busy],
+    ];
+    // These are about processes and terminals, and do not depend on the store.
+    let on_one_server: &[&[Case]] = &[
+        &cases![commands:
+            exit_codes_are_passed_on, streams_and_arguments_are_untouched, a_missing_command,
+            signals_are_forwarded, nohup_is_respected, leftovers_end_before_the_release,
+            a_command_outlives_many_leases,
+        ],
+        &cases![ending:
+            kill_9_at_the_first_step, kill_9_of_the_whole_job, a_killed_watchdog, a_stopped_holder,
+            a_short_outage_is_survived,
+        ],
+        &cases![inspecting: control_characters_are_escaped, closed_pipes, a_waiter_is_revoked],
+        &cases![terminal:
+            the_command_reads_and_gets_ctrl_c, ctrl_c_ends_a_script, ctrl_z_and_fg,
+            ctrl_z_for_too_long, a_waiter_sees_its_place, a_pipeline_shares_the_terminal,
+            a_background_job_waits_for_fg,
+        ],
+    ];
+
+    let mut trials = Vec::from(serverless.map(|case| trial("offline", Some(String::new()), case)));
+    let servers =
+        [("postgres", cfg!(feature = "postgres"), [on_every_server, on_one_server].concat())];
+    for (server, built, cases) in servers {
+        let url = std::env::var(format!("FAIRLOCK_{}_URL", server.to_uppercase())).ok();
+        let url = url.filter(|url| built && !url.is_empty());
+        trials.extend(cases.concat().into_iter().map(|case| trial(server, url.clone(), case)));
+    }
+    libtest_mimic::run(&Arguments::from_args(), trials).exit();
+}
+
+fn trial(server: &str, url: Option<String>, (name, case): Case) -> Trial {
+    let ignored = url.is_none();
+    let run = move || {
+        case(&Scene::new(url.ok_or("the server's FAIRLOCK_*_URL is not set")?));
+        Ok(())
+    };
+    Trial::test(format!("{server}::{name}"), run).with_ignored_flag(ignored)
+}
