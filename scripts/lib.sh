@@ -121,3 +121,14 @@ wait_for() {
         sleep 0.05
     done
 }
+
+# use_throwaway_servers [NAME...]: starts servers that are stopped when the calling script ends,
+# and exports their URLs.
+use_throwaway_servers() {
+    local urls
+    FAIRLOCK_SERVERS=$(mktemp -d -t fairlock-XXXXXX)
+    export FAIRLOCK_SERVERS
+    trap 'scripts/servers stop' EXIT
+    urls=$(scripts/servers start "$@")
+    eval "$urls"
+}

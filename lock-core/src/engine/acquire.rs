@@ -70,6 +70,8 @@ pub(super) async fn hold(
     plan: Plan,
 ) -> Result<(Claim, Token)> {
     let claim = Claim::enter(shared, &request.key, plan)?;
+    // A store that answers in place never makes its caller yield, so a loop would starve other tasks.
+    tokio::task::consume_budget().await;
     let mut kept = None;
     loop {
         let look = claim.wait(|state, slot, now| {

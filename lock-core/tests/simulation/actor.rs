@@ -90,7 +90,7 @@ impl Actor {
         let (ahead, writes, asked) =
             (self.server.tickets(key), self.server.writes(), self.server.now());
         let granted = self.locks.lock(request).await;
-        let was_free = ahead.is_empty() && self.server.writes() <= writes + 1;
+        let was_free = ahead.is_empty() && self.server.writes() == writes;
         let refused = matches!(granted, Err(Error::Timeout { .. })) && self.healthy;
         assert!(!(refused && was_free), "honest errors: a free key was reported busy");
 

@@ -36,6 +36,7 @@ struct Data {
     listeners: BTreeMap<u64, (Link, Wakeups)>,
     /// Each with the time at which it vanishes.
     records: BTreeMap<String, (Record, Instant)>,
+    /// How many times something happened that can have added a ticket.
     writes: u64,
 }
 
@@ -64,6 +65,7 @@ impl Server {
     pub fn crash(&self) {
         let mut data = self.data.lock();
         data.queues = data.durable.clone();
+        data.writes += 1;
     }
 
     /// What is really stored for a key, expired or not.
@@ -82,12 +84,16 @@ impl Server {
             let queue = data.queues.entry(key.key.clone()).or_default();
             Ok(queue.apply(batch.client, &key.ops, now, &mut wakeups))
         });
-        let replies = replies.collect();
+        let replies: Vec<Reply> = replies.collect();
         let mut ops = batch.keys.iter().flat_map(|key| &key.ops);
         if !ops.all(|op| matches!(op, Op::Check { .. } | Op::Leave { durable: false, .. })) {
             data.durable = data.queues.clone();
         }
-        data.writes += 1;
+        let mut ops =
+            batch.keys.iter().flat_map(|key| &key.ops).zip(replies.iter().flatten().flatten());
+        data.writes += u64::from(
+            ops.any(|(op, outcome)| matches!(op, Op::Join(_)) && outcome.token().is_some()),
+        );
         for (client, wakeup) in wakeups {
             if let Some((link, listener)) = data.listeners.get(&client.0).cloned() {
                 link.send(move || listener.deliver(wakeup));

@@ -1,0 +1,35 @@
+//! The conformance suite on the example backend.
+
+use std::path::PathBuf;
+
+use conformance_tests::{Client, Fixture, Need, Scale, Suite};
+use fairlock::{BoxError, Forward, async_trait};
+use sqlite_example::SqliteLocks;
+
+struct File(PathBuf);
+
+#[async_trait]
+impl Fixture for File {
+    async fn client(&self) -> Result<Client, BoxError> {
+        let locks = SqliteLocks::open(&self.0)?;
+        Ok(Client::new(locks.clone(), move |severed| locks.target().simulate_outage(severed)))
+    }
+
+    fn scale(&self) -> Scale {
+        let mut scale = Scale::default();
+        scale.cycles = 1000;
+        scale
+    }
+
+    fn offers(&self, need: Need) -> bool {
+        matches!(need, Need::Sharing | Need::Detaching | Need::Processes)
+    }
+}
+
+fn main() -> fairlock::Result<()> {
+    // The path is the same in the worker processes that some cases start.
+    let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("locks.sqlite");
+    // Switching a new file to WAL needs it to oneself, so that is done before the cases start.
+    SqliteLocks::open(&path)?;
+    conformance_tests::run([Suite::new("sqlite", File(path))])
+}
