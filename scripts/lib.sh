@@ -78,17 +78,17 @@ spawn() {
 
 # Whether the process that `spawn` started still runs. Its directory shows that the id is not reused.
 is_running() {
-    [[ -f $dir/$1.pid ]] || return
+    [[ -f $dir/$1.pid ]] || return 1
     local pid state
     pid=$(<"$dir/$1.pid")
-    state=$(ps -o stat= -p "$pid") && [[ $state != Z* ]] || return
+    state=$(ps -o stat= -p "$pid") && [[ $state != Z* ]] || return 1
     [[ $(readlink "/proc/$pid/cwd")/ == "$(realpath "$dir")"/* ]]
 }
 
 all_running() {
     local pid_file
     for pid_file in "$dir"/*.pid; do
-        is_running "$(basename "$pid_file" .pid)" || return
+        is_running "$(basename "$pid_file" .pid)" || return 1
     done
 }
 
