@@ -160,6 +160,10 @@ pub fn parse() -> Result<Args, Failure> {
                 message = message.replace(&format!("://{rest}"), "://...");
             }
         }
+        let has = |word: &str| std::env::args_os().any(|argument| argument == word);
+        if has("run") && !has("--") {
+            message += "\ntip: put `--` between the options and the command";
+        }
         Failure::Arguments(message.lines().map(output::printable).collect::<Vec<_>>().join("\n"))
     })
 }

@@ -77,6 +77,7 @@ impl Job {
             if let Some(signal) = status.stopping_signal() {
                 self.on_stop(signal);
             } else if let Some(signal) = status.terminating_signal() {
+                self.terminal.restore_modes();
                 self.exit = Some(self.exit_for(signal));
             } else if let Some(code) = status.exit_status() {
                 self.exit = Some(Exit::Code(code as u8));
@@ -133,7 +134,7 @@ impl Job {
         self.signal(SIGCONT);
     }
 
-    fn offer_terminal(&self) {
+    fn offer_terminal(&mut self) {
         if Terminal::suits_command() {
             self.terminal.lend();
         }

@@ -7,18 +7,20 @@ use std::{
 
 use rustix::{
     process::{Pid, getpgrp},
-    termios::{tcgetpgrp, tcsetpgrp},
+    termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr, tcsetpgrp},
 };
 
 /// The controlling terminal, if there is one. Dropping this takes it back from the command.
 pub struct Terminal {
     device: Option<File>,
     command: Pid,
+    /// The modes that it had when it was first lent.
+    modes: Option<Termios>,
 }
 
 impl Terminal {
     pub fn for_group(command: Pid) -> Self {
-        Self { device: File::open("/dev/tty").ok(), command }
+        Self { device: File::open("/dev/tty").ok(), command, modes: None }
     }
 
     /// Whether the command is plainly the one that the user talks to. In a pipeline, or behind a
@@ -32,8 +34,18 @@ impl Terminal {
     }
 
     /// Says whether the command has the terminal now. A background job has none to lend.
-    pub fn lend(&self) -> bool {
-        self.pass(getpgrp(), self.command) || self.is_lent()
+    pub fn lend(&mut self) -> bool {
+        let modes = self.device.as_ref().and_then(|device| tcgetattr(device).ok());
+        let lent = self.pass(getpgrp(), self.command) || self.is_lent();
+        self.modes = self.modes.take().or(modes.filter(|_| lent));
+        lent
+    }
+
+    /// Undoes the raw mode of a command that was killed. A shell does so only for its own child.
+    pub fn restore_modes(&self) {
+        if let (Some(device), Some(modes), true) = (&self.device, &self.modes, self.is_lent()) {
+            tcsetattr(device, OptionalActions::Now, modes).ok();
+        }
     }
 
     /// Says whether the command had the terminal.

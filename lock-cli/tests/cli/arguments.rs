@@ -7,6 +7,7 @@ pub fn bad_ones_are_named(scene: &Scene) {
         ("", "Usage"),
         ("run", "<KEY>"),
         ("run key", "-- <COMMAND>"),
+        ("run key echo hello", "put `--` between"),
         ("run key -- true", "pass --url or set FAIRLOCK_URL"),
         ("run key --timeout soon -- true", "'soon' for '--timeout"),
         ("run key --lease=-1 -- true", "'-1' for '--lease"),

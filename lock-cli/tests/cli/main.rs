@@ -51,7 +51,7 @@ fn main() {
         &cases![terminal:
             the_command_reads_and_gets_ctrl_c, ctrl_c_ends_a_script, ctrl_z_and_fg,
             ctrl_z_for_too_long, a_waiter_sees_its_place, a_pipeline_shares_the_terminal,
-            a_background_job_waits_for_fg,
+            a_background_job_waits_for_fg, a_killed_editor_leaves_no_raw_mode,
         ],
     ];
 

@@ -84,3 +84,10 @@ pub fn a_background_job_waits_for_fg(scene: &Scene) {
     shell.press("fg\n").shows("parrot").press("now\n").shows("got now");
     shell.press("\x04").shows("[exit 0]");
 }
+
+pub fn a_killed_editor_leaves_no_raw_mode(scene: &Scene) {
+    let mut shell = Shell::open(scene);
+    shell.press("stty -g >before\n").shows("[exit 0]");
+    shell.press("fairlock run $KEY -- sh -c 'stty raw; kill -9 $$'\n").shows("[exit 137]");
+    shell.press("stty -g | cmp before; echo compared $?\n").shows("compared 0");
+}
