@@ -28,6 +28,8 @@ async fn a_bad_url_is_explained_without_its_password() {
         ("mysql://app:secret@127.0.0.1/db", "unknown scheme \"mysql\""),
         ("app:secret@127.0.0.1/db", "scheme"),
         ("memory:?colour=red", "unknown option \"colour\""),
+        ("memory:?x&password=a&secret", "password"),
+        ("memory:?a=b?password=secret", "second `?`"),
         ("memory:shared", "fresh store"),
         ("postgres://app:1?secret@127.0.0.1/db", "percent-encode"),
         ("postgres://app:secret@127.0.0.1:port/db", "port"),
@@ -87,5 +89,5 @@ async fn handles_keep_their_format() {
     }
     let locks = fairlock::connect("memory:").await.unwrap();
     let named = locks.lock_detached(Request::new("key").name("abc"), Duration::from_secs(1)).await;
-    assert_eq!(named.unwrap().ticket().to_string(), "b00361a396177a9cb410ff61f20015ad");
+    assert_eq!(named.unwrap().ticket().to_string(), "326f85b19c0543adeeb8c1b90013aafb");
 }

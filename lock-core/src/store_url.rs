@@ -15,6 +15,8 @@ pub struct StoreUrl {
     urls: Vec<Url>,
     options: Vec<(String, String)>,
     known: Vec<&'static str>,
+    /// Whether a password is among the options, so that a piece of it could pass for another.
+    secret: bool,
 }
 
 impl StoreUrl {
@@ -27,10 +29,17 @@ impl StoreUrl {
         if urls[0].fragment().is_some() {
             return Err(invalid("it has a `#`; write that as %23"));
         }
-        let options = form_urlencoded::parse(urls[0].query().unwrap_or_default().as_bytes())
+        let query = urls[0].query().unwrap_or_default();
+        if query.contains('?') {
+            return Err(invalid(
+                "it has a second `?`; put `&` between options, or write it as %3F",
+            ));
+        }
+        let secret = query.to_lowercase().contains("password");
+        let options = form_urlencoded::parse(query.as_bytes())
             .map(|(name, value)| (name.trim().to_lowercase(), value.into_owned()))
             .collect();
-        Ok(Self { urls, options, known: Vec::new() })
+        Ok(Self { urls, options, known: Vec::new(), secret })
     }
 
     /// The scheme, in lower case.
@@ -116,7 +125,12 @@ impl StoreUrl {
     pub fn finish(&self) -> Result<()> {
         let Some((name, _)) = self.options.first() else { return Ok(()) };
         let known = if self.known.is_empty() { "none".to_owned() } else { self.known.join(", ") };
-        Err(invalid(format!("unknown option {name:?}; `{}` takes: {known}", self.scheme())))
+        let name = if self.secret {
+            "(is there an `&` in the password?)".to_owned()
+        } else {
+            format!("{name:?}")
+        };
+        Err(invalid(format!("unknown option {name}; `{}` takes: {known}", self.scheme())))
     }
 }
 

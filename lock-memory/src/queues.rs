@@ -7,7 +7,7 @@ use lock_core::{
     KeyStatus, StoreError, async_trait,
     engine::{Background, Engine, Host, TokioHost},
     store::{
-        Batch, ClientId, KeyOps, Now, Op, Profile, Queue, Reply, Snapshot, Store, Wakeup,
+        Batch, ClientId, KeyOps, Now, Profile, Queue, Reply, Snapshot, Store, Ticket, Wakeup,
         WakeupKind, Wakeups, micros,
     },
 };
@@ -59,15 +59,16 @@ impl Queues {
         };
         let holders = KeyStatus::from(queue.clone()).holders.len();
         let live = queue.tickets.iter().filter(|ticket| ticket.deadline > queue.now);
-        let (mut mail, mut ops) = (Mail::new(), Vec::new());
-        for ticket in live.take(holders) {
-            let (id, token) = (ticket.id, ticket.token);
-            mail.push((ticket.client, Wakeup { kind: WakeupKind::Revoked, id, token }));
-            ops.push(Op::Leave { id, token: Some(token), durable: true });
-        }
+        let holders: Vec<_> = live.take(holders).collect();
+        let revoke = |&&Ticket { client, id, token, .. }: &&Ticket| {
+            (client, Wakeup { kind: WakeupKind::Revoked, id, token })
+        };
         // Delivery is done when this returns, so the guards are lost before their tickets go.
-        self.deliver(mail);
-        let (mut inner, mut mail) = (self.inner.lock(), Mail::new());
+        self.deliver(holders.iter().map(revoke).collect());
+        let (mut inner, mut mail, ops) = (self.inner.lock(), Mail::new(), Vec::new());
+        if let Some(queue) = inner.queues.get_mut(key) {
+            holders.iter().for_each(|ticket| queue.remove(ticket.token));
+        }
         inner.apply(ClientId(0), &KeyOps { key: key.into(), ops }, self.now(), &mut mail).ok();
         drop(inner);
         self.deliver(mail);

@@ -80,3 +80,32 @@ async fn a_full_queue_is_refused() {
     let refused = locks.lock("key").await.unwrap_err();
     assert!(matches!(refused, Error::QueueFull { .. }) && refused.to_string().contains("100000"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_named_request_waits_on_the_paused_clock() {
+    let locks = MemoryLocks::new();
+    let _guard = locks.lock(Request::new("key").expiry(Duration::from_secs(5))).await.unwrap();
+    assert!(locks.lock_detached(Request::new("key").name("job"), HOUR).await.is_ok());
+}
+
+#[tokio::test]
+async fn expelling_ends_a_minimum_hold() {
+    let locks = MemoryLocks::new();
+    let _guard = locks.lock(Request::new("key").min_hold(HOUR)).await.unwrap();
+    locks.store().expel("key");
+    assert!(locks.try_lock("key").await.unwrap().is_some());
+}
+
+#[test]
+fn a_guard_that_a_dead_runtime_drops_is_released() {
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let dead = runtime().handle().clone();
+    runtime().block_on(async {
+        let locks = MemoryLocks::new();
+        let guard = locks.lock("key").await.unwrap();
+        let inside = dead.enter();
+        tokio::spawn(async move { drop(guard) });
+        drop(inside);
+        assert!(locks.try_lock("key").await.unwrap().is_some());
+    });
+}

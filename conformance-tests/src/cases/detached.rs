@@ -143,3 +143,25 @@ pub async fn overlong_holds_are_refused(case: Case) {
     refused(a.extend_detached(&handle, too_long).await);
     assert!(a.release_detached(&handle).await.expect("a handle releases"));
 }
+
+pub async fn a_shortened_hold_is_noticed_down_the_queue(case: Case) {
+    let [a, b, c] = case.clients().await;
+    let guard = case.hold(&a, case.request()).await;
+    let first = case.enqueue(&b, case.request()).await;
+    let second = case.enqueue(&c, case.request()).await;
+    case.still_waiting("the key is held", &[&first, &second]).await;
+    let _handle = guard.detach(case.scale.lease).await.expect("a held guard detaches");
+    drop(first);
+    let next = case.within(case.expired(), "the grant after a short detach", second.end()).await;
+    assert!(next.is_ok_and(|guard| guard.is_held()));
+}
+
+pub async fn a_name_belongs_to_one_key_and_mode(case: Case) {
+    let a = case.client().await;
+    let named = |request: Request| a.lock_detached(request.name("job"), case.scale.long_lease);
+    let reader = named(case.request().shared()).await.expect("a handle");
+    let writer = named(case.request().timeout(Duration::ZERO)).await;
+    assert!(matches!(writer, Err(Error::Timeout { .. })), "a reader's handle went to a writer");
+    let elsewhere = named(case.request_for("other").shared()).await.expect("a handle");
+    assert_ne!(reader.ticket(), elsewhere.ticket(), "a wake-up could reach the wrong key");
+}

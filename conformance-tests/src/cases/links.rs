@@ -129,3 +129,25 @@ pub async fn connections_do_not_grow(case: Case) {
     let (open, _) = a.relay().connections();
     assert!(guards.iter().all(Result::is_ok) && open <= 8, "{open} connections for 400 tickets");
 }
+
+/// The round trip is about as long as a client waits before it sends a batch again.
+pub async fn a_slow_link_gives_a_grant_or_an_error(case: Case) {
+    let [a, b] = case.clients().await;
+    a.relay().delay(case.scale.lease * 3 / 20);
+    let ended =
+        case.within(case.expired() * 2, "an end to the request", a.lock(case.brief())).await;
+    assert!(matches!(ended, Ok(_) | Err(lock_core::Error::Store { .. })), "got {ended:?}");
+    drop(ended);
+    let next = case.within(case.expired() * 2, "the next grant", b.lock(case.request())).await;
+    assert!(next.is_ok());
+}
+
+pub async fn a_short_lease_does_not_hurt_a_long_one(case: Case) {
+    let (a, lease) = (case.client().await, case.scale.lease * 3);
+    let guard = case.hold(&a, case.request().lease(lease)).await;
+    a.relay().delay(Duration::from_millis(60));
+    let tried = a.try_lock(case.request().expiry(Duration::from_millis(100))).await;
+    assert!(!matches!(tried, Ok(Some(_))), "two holders");
+    sleep(lease * 3 / 2).await;
+    guard.check().expect("a holder's renewals get the time that its own lease allows");
+}

@@ -65,11 +65,13 @@ pub(crate) fn all() -> Vec<Spec> {
         Together [Detaching] detached:
             a_handle_holds_without_its_client, a_handle_ends_unless_extended, only_one_resumer_wins,
             a_named_request_yields_one_handle, a_minimum_hold_outlasts_release,
-            a_minimum_hold_outlasts_a_crash, overlong_holds_are_refused;
+            a_minimum_hold_outlasts_a_crash, a_shortened_hold_is_noticed_down_the_queue, overlong_holds_are_refused;
+        Together [Detaching, Sharing] detached: a_name_belongs_to_one_key_and_mode;
         Together [Relay] links:
             silence_is_noticed_before_the_successor, a_silent_connection_is_replaced,
             a_lost_reply_leaves_one_ticket, a_stuck_renewal_does_not_outlive_release,
-            a_silent_store_is_never_busy, a_release_during_subscription_is_seen;
+            a_silent_store_is_never_busy, a_release_during_subscription_is_seen,
+            a_slow_link_gives_a_grant_or_an_error, a_short_lease_does_not_hurt_a_long_one;
         Together [Wakeups] links: a_dead_wakeup_channel_is_replaced, connections_do_not_grow;
         Together [Processes] processes: a_paused_holder_learns_of_its_loss, killed_waiters_cost_one_lease;
         Alone [Processes] processes: eight_processes_keep_a_count, faults_break_no_promise;

@@ -50,7 +50,7 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.shared.update(|state, now| state.disown(self.slot, now));
+        self.shared.update_on_drop(|state, now| state.disown(self.slot, now));
     }
 }
 
@@ -76,7 +76,7 @@ impl Hold for Claim {
 
 /// Sends one operation until it is answered, in order with the client's others on that key.
 pub(super) async fn call(shared: &Arc<Shared>, key: &Arc<str>, op: Op) -> Result<Outcome> {
-    let slot = shared.update(|state, now| state.call(key, op, now));
+    let slot = shared.update(|state, now| state.call(key, op, now))?;
     Claim { shared: shared.clone(), slot }.wait(State::answer).await
 }
 
@@ -109,7 +109,7 @@ impl Future for Expiring {
 impl Drop for Expiring {
     fn drop(&mut self) {
         if let Some(watcher) = self.watcher {
-            self.shared.update(|state, _| state.unwatch(self.slot, watcher));
+            self.shared.update_on_drop(|state, _| state.unwatch(self.slot, watcher));
         }
     }
 }

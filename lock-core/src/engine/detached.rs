@@ -38,7 +38,7 @@ pub(super) async fn detach(claim: Claim, hold: Duration) -> Result<Handle> {
     let shared = &claim.shared;
     let (key, from, token) = shared.update(|state, now| state.end_for_detach(claim.slot, now))?;
     check_hold(shared, &key, hold)?;
-    let to = shared.update(|state, _| state.redirect(claim.slot));
+    let to = shared.update(|state, _| state.redirect(claim.slot, hold));
     let outcome = call(shared, &key, Op::Transfer { from, to, token, lease: hold }).await?;
     confirm(&key, &outcome, Loss::Removed)?;
     shared.update(|state, _| state.forget(claim.slot));
@@ -55,7 +55,7 @@ async fn named(
     name: &str,
     hold: Duration,
 ) -> Result<Handle> {
-    let (key, [waiting, held]) = (&request.key, ids_for(name));
+    let (key, [waiting, held]) = (&request.key, ids_for(request, name));
     let handle = |outcome: Outcome| match outcome {
         Outcome::Revoked => Err(Error::lost(key, Loss::Revoked)),
         outcome => Ok(outcome.token().map(|token| Handle::new(&**key, held, token))),
@@ -89,9 +89,13 @@ async fn named(
     }
 }
 
-/// These ids are part of the stored format: every release must derive the same ones.
-fn ids_for(name: &str) -> [TicketId; 2] {
-    let digest: [u8; 32] = Sha256::digest(name).into();
+/// These ids are part of the stored format: every release must derive the same ones. The key is in
+/// them because a wake-up names only id and token, and the mode so that a reader's handle is never
+/// given to a writer.
+fn ids_for(request: &Request, name: &str) -> [TicketId; 2] {
+    let (key, mode) = (request.key(), request.get_mode());
+    let text = format!("{key}\0{}/{}\0{name}", mode.weight(), mode.capacity());
+    let digest: [u8; 32] = Sha256::digest(text).into();
     let word = |index: usize| u64::from_be_bytes(digest.as_chunks().0[index]);
     [TicketId(word(0), word(1)), TicketId(word(2), word(3))]
 }

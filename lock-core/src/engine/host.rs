@@ -1,10 +1,17 @@
 //! A client's clock and runtime.
 
-use std::{sync::LazyLock, time::Duration};
+use std::{
+    cell::Cell,
+    sync::{
+        LazyLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use tokio::runtime::{Builder, Handle};
 
-use crate::BoxFuture;
+use crate::{BoxFuture, store::micros};
 
 /// Where a client reads the time and runs its tasks.
 pub trait Host: Send + Sync + 'static {
@@ -59,30 +66,46 @@ impl Host for Background {
 }
 
 /// One tokio runtime and its clock, which a test can pause and advance.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct TokioHost {
     runtime: Handle,
     origin: tokio::time::Instant,
+    /// The latest time that it has given, in microseconds.
+    latest: AtomicU64,
+}
+
+thread_local! {
+    static IN_DESTRUCTOR: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Marks `run` as part of a destructor. tokio may call one while it cannot enter another runtime.
+pub(super) fn in_destructor(run: impl FnOnce()) {
+    let outer = IN_DESTRUCTOR.replace(true);
+    run();
+    IN_DESTRUCTOR.set(outer);
 }
 
 impl TokioHost {
     /// The runtime that the caller is on, if any.
     pub fn current() -> Option<Self> {
         let runtime = Handle::try_current().ok()?;
-        Some(Self { runtime, origin: tokio::time::Instant::now() })
+        Some(Self { runtime, origin: tokio::time::Instant::now(), latest: AtomicU64::new(0) })
     }
 }
 
 impl Host for TokioHost {
     fn now(&self) -> Duration {
         // tokio reads the clock of the calling thread's runtime, so another thread borrows ours.
-        // A thread that is being torn down cannot, and gets the unpaused time.
+        // Where that could panic, the time stands still for the moment.
         let _inside = match Handle::try_current() {
             Ok(current) if current.id() == self.runtime.id() => None,
-            Err(error) if error.is_thread_local_destroyed() => None,
-            _ => Some(self.runtime.enter()),
+            Err(error) if error.is_missing_context() => Some(self.runtime.enter()),
+            Ok(_) if !IN_DESTRUCTOR.get() => Some(self.runtime.enter()),
+            _ => return Duration::from_micros(self.latest.load(Relaxed)),
         };
-        self.origin.elapsed()
+        let now = self.origin.elapsed();
+        self.latest.fetch_max(micros(now), Relaxed);
+        now
     }
 
     fn spawn(&self, task: BoxFuture<'static, ()>) {

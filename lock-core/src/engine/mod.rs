@@ -41,7 +41,7 @@ struct Open(Arc<Shared>);
 
 impl Drop for Open {
     fn drop(&mut self) {
-        self.0.update(|state, now| state.close(now));
+        self.0.update_on_drop(|state, now| state.close(now));
     }
 }
 

@@ -68,6 +68,11 @@ impl Shared {
         output
     }
 
+    /// [`Self::update`], for a destructor.
+    pub fn update_on_drop(&self, step: impl FnOnce(&mut State, Time)) {
+        super::host::in_destructor(|| self.update(step));
+    }
+
     /// Also gives the next batch, if the store is one that callers run in place.
     fn step<T>(&self, step: impl FnOnce(&mut State, Time) -> T) -> (T, Option<(u64, Batch)>) {
         let mut state = self.state.lock();

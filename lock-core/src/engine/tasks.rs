@@ -162,7 +162,7 @@ impl Sender {
 
 impl Drop for Sender {
     fn drop(&mut self) {
-        self.shared.update(|state, now| state.retire(self.role, now));
+        self.shared.update_on_drop(|state, now| state.retire(self.role, now));
     }
 }
 

@@ -40,8 +40,11 @@ pub struct Queue {
     /// The holders' total weight.
     used: u64,
     /// No deadline is earlier. Renewals leave it behind, and the sweep that it then causes sets it
-    /// most of a lease ahead again, so sweeps cost less than the renewals between them.
+    /// most of a lease ahead again, so among like leases, sweeps cost less than the renewals between.
     sweep_at: u64,
+    /// Until when a renamed ticket may end sooner than the waiters were told. Meanwhile, whoever
+    /// becomes next in line is asked to look again.
+    unannounced_until: u64,
     /// An upper bound on the size of the tickets when stored.
     bytes: usize,
     byte_limit: Option<usize>,
@@ -55,7 +58,8 @@ struct Turn<'a> {
     wakeups: &'a mut Vec<(ClientId, Wakeup)>,
     /// Tickets above this joined in this turn, and hear of their grant in the reply.
     known_to: u64,
-    deadline_moved_closer: bool,
+    /// Whether a ticket has left or was renamed.
+    moved: bool,
 }
 
 impl Queue {
@@ -73,12 +77,12 @@ impl Queue {
         wakeups: &mut Vec<(ClientId, Wakeup)>,
     ) -> Vec<Outcome> {
         let known_to = self.last_token;
-        let mut turn =
-            Turn { queue: self, client, now, wakeups, known_to, deadline_moved_closer: false };
+        let mut turn = Turn { queue: self, client, now, wakeups, known_to, moved: false };
         turn.sweep();
         let mut outcomes: Vec<_> = ops.iter().map(|op| turn.apply(op)).collect();
         turn.grant();
-        if turn.deadline_moved_closer
+        if turn.moved
+            && turn.queue.unannounced_until > now.earliest
             && let Some(next) = turn.queue.waiters().next()
         {
             turn.wakeups.push(wakeup(WakeupKind::Recheck, next));
@@ -152,7 +156,8 @@ impl Queue {
         self.tickets.insert(ticket.token, Box::new(ticket));
     }
 
-    fn remove(&mut self, token: Token) {
+    /// Removes a ticket whatever its minimum hold. The next [`apply`](Self::apply) grants its place.
+    pub fn remove(&mut self, token: Token) {
         let Some(ticket) = self.tickets.remove(&token) else { return };
         self.tokens.remove(&ticket.id);
         self.bytes -= stored_size(&ticket.label);
@@ -183,6 +188,7 @@ impl Turn<'_> {
         let expired = queue.tickets().filter(|ticket| ticket.deadline <= now);
         for token in expired.map(|ticket| ticket.token).collect::<Vec<_>>() {
             queue.remove(token);
+            self.moved = true;
         }
         queue.sweep_at = queue.tickets().map(|ticket| ticket.deadline).min().unwrap_or_default();
     }
@@ -284,6 +290,7 @@ impl Turn<'_> {
             self.rename(token, TicketId::ownerless(token), kept_until);
         } else {
             self.queue.remove(token);
+            self.moved = true;
         }
         Outcome::Done
     }
@@ -307,7 +314,8 @@ impl Turn<'_> {
         queue.tokens.remove(&ticket.id);
         queue.tokens.insert(id, token);
         (ticket.id, ticket.client, ticket.deadline) = (id, self.client, deadline);
-        self.deadline_moved_closer |= deadline < queue.sweep_at;
+        self.moved = true;
+        queue.unannounced_until = queue.unannounced_until.max(deadline);
         queue.sweep_at = queue.sweep_at.min(deadline);
     }
 }

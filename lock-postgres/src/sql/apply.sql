@@ -22,9 +22,9 @@ DECLARE
     op {schema}.op;
     -- Tickets above this token joined in this call, and hear of their grant in its result.
     known_to bigint;
-    -- Whether a waiter may have become grantable, and whether a deadline has moved closer.
+    -- Whether a waiter may have become grantable, and whether a ticket has left or was renamed.
     freed boolean := false;
-    closer boolean := false;
+    moved boolean := false;
     -- For each operation: its code, where 2 stands for any ticket in the queue, and its values.
     codes integer[];
     tokens bigint[];
@@ -40,7 +40,7 @@ BEGIN
         k.granted_to := k.last_token;
     END IF;
 
-    -- A sweep sets sweep_at most of a lease ahead, so sweeps cost less than the renewals between.
+    -- A sweep sets sweep_at most of a lease ahead, so among like leases it is rare beside renewals.
     IF k.size > 0 AND k.sweep_at <= now THEN
         DELETE FROM {schema}.tickets WHERE key = name AND deadline <= now;
         SELECT count(*), count(*) FILTER (WHERE token > k.granted_to),
@@ -65,6 +65,7 @@ BEGIN
                 END IF;
             END LOOP;
             freed := false;
+            moved := true;
         END IF;
         EXIT WHEN op.kind IS NULL;
 
@@ -85,9 +86,10 @@ BEGIN
                 UPDATE {schema}.tickets SET id = lpad(to_hex(token), 32, '0')::uuid, deadline = kept_until
                 WHERE id = op.id AND key = name AND token = coalesce(op.token, token)
                 RETURNING deadline INTO t;
-                IF FOUND AND t.deadline < k.sweep_at THEN
-                    k.sweep_at := t.deadline;
-                    closer := true;
+                IF FOUND THEN
+                    k.sweep_at := least(k.sweep_at, t.deadline);
+                    k.unannounced_until := greatest(k.unannounced_until, t.deadline);
+                    moved := true;
                 END IF;
             END IF;
             codes[i] := CASE WHEN FOUND THEN 3 ELSE 4 END;
@@ -106,9 +108,10 @@ BEGIN
             WHERE key = name AND token = op.token AND id = op.former AND NOT revoked
                 AND NOT EXISTS (SELECT FROM {schema}.tickets WHERE id = op.id AND key = name)
             RETURNING deadline INTO t;
-            IF FOUND AND t.deadline < k.sweep_at THEN
-                k.sweep_at := t.deadline;
-                closer := true;
+            IF FOUND THEN
+                k.sweep_at := least(k.sweep_at, t.deadline);
+                k.unannounced_until := greatest(k.unannounced_until, t.deadline);
+                moved := true;
             END IF;
         ELSIF op.kind IN ('j', 't') THEN
             IF k.size > 0 AND k.capacity <> op.capacity THEN
@@ -168,7 +171,7 @@ BEGIN
         tokens[i] := t.token;
     END LOOP;
 
-    IF closer AND k.waiters > 0 THEN
+    IF moved AND k.unannounced_until > now AND k.waiters > 0 THEN
         PERFORM {schema}.wake(client, 'recheck', id, token) FROM (
             SELECT * FROM {schema}.tickets WHERE key = name AND token > k.granted_to ORDER BY token LIMIT 1
         ) next;
@@ -178,9 +181,10 @@ BEGIN
     END IF;
     UPDATE {schema}.keys SET
         last_token = k.last_token, capacity = k.capacity, size = k.size, waiters = k.waiters,
-        used = k.used, granted_to = k.granted_to, sweep_at = k.sweep_at, lone_id = NULL, lone_label = NULL
-    WHERE key = name AND (last_token, size, used, granted_to, sweep_at, lone_id IS NULL)
-        <> (k.last_token, k.size, k.used, k.granted_to, k.sweep_at, true);
+        used = k.used, granted_to = k.granted_to, sweep_at = k.sweep_at,
+        unannounced_until = k.unannounced_until, lone_id = NULL, lone_label = NULL
+    WHERE key = name AND (last_token, size, used, granted_to, sweep_at, unannounced_until, lone_id IS NULL)
+        <> (k.last_token, k.size, k.used, k.granted_to, k.sweep_at, k.unannounced_until, true);
 
     FOR i IN 1 .. cardinality(ops) LOOP
         IF codes[i] = 2 AND tokens[i] <= k.granted_to THEN

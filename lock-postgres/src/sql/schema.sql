@@ -20,6 +20,9 @@ CREATE TABLE {schema}.keys (
     granted_to bigint NOT NULL DEFAULT 0,
     -- No ticket's deadline is earlier. With no tickets: when the last one left.
     sweep_at bigint NOT NULL,
+    -- Until when a renamed ticket may end sooner than the waiters were told. Meanwhile, whoever
+    -- becomes next in line is asked to look again.
+    unannounced_until bigint NOT NULL DEFAULT 0,
     -- An uncontended ticket is kept here and not in the tickets table. Its token is last_token,
     -- its weight is used, and its deadline is sweep_at.
     lone_id uuid,

@@ -19,7 +19,10 @@ impl State {
         Ok(self.start(key, plan, Stage::Queued, now))
     }
 
-    pub fn call(&mut self, key: &Arc<str>, op: Op, now: Time) -> Slot {
+    pub fn call(&mut self, key: &Arc<str>, op: Op, now: Time) -> Result<Slot> {
+        if self.is_finished() {
+            return Err(Error::Closed);
+        }
         let plan = Plan {
             origin: Origin::Fresh,
             mode: Mode::Exclusive,
@@ -30,7 +33,7 @@ impl State {
             expiry: Duration::MAX,
             passes_on: false,
         };
-        self.start(key, plan, Stage::Calling(Box::new(op)), now)
+        Ok(self.start(key, plan, Stage::Calling(Box::new(op)), now))
     }
 
     fn start(&mut self, key: &Arc<str>, plan: Plan, stage: Stage, now: Time) -> Slot {
@@ -156,10 +159,12 @@ impl State {
         Ok((key.name.clone(), entry.id, token))
     }
 
-    /// Picks the id that a ticket is about to move to. Dropping the claim then leaves both ids.
-    pub fn redirect(&mut self, slot: Slot) -> TicketId {
+    /// Picks the id that a ticket is about to move to. Dropping the claim then leaves both ids,
+    /// and keeps trying for as long as the ticket can last.
+    pub fn redirect(&mut self, slot: Slot, hold: Duration) -> TicketId {
         let id = self.fresh_id(slot);
         let entry = self.entry(slot);
+        entry.plan.lease = entry.plan.lease.max(hold);
         entry.former_id = Some(std::mem::replace(&mut entry.id, id));
         id
     }

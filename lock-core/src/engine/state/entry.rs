@@ -168,7 +168,11 @@ impl Entry {
 
     /// Whether it is granted with enough of its lease left to be worth handing to the caller.
     pub fn is_usable(&self, now: Time) -> bool {
-        self.granted && self.valid_until >= now + self.plan.lease / 3
+        self.granted && self.has_useful_lease(now)
+    }
+
+    pub fn has_useful_lease(&self, now: Time) -> bool {
+        self.valid_until >= now + self.plan.lease / 3
     }
 
     pub fn is_active(&self) -> bool {
@@ -211,7 +215,8 @@ impl Entry {
                 let token = token.filter(|_| shared);
                 // The former id goes first, so that a late transfer has nothing left to move.
                 let ids = self.former_id.into_iter().chain([id]);
-                ops.extend(ids.map(|id| Op::Leave { id, token, durable: shared }));
+                let durable = shared || self.former_id.is_some();
+                ops.extend(ids.map(|id| Op::Leave { id, token, durable }));
             }
             (Stage::Calling(op), _) => ops.push((**op).clone()),
             _ => self.asked = None,

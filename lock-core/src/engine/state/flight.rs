@@ -55,7 +55,11 @@ impl State {
         if key.flying || key.retry.is_some() {
             return;
         }
-        if !std::mem::replace(&mut key.offered[urgency as usize], true) {
+        let offered = std::mem::replace(&mut key.offered[urgency as usize], true);
+        if key.failure.is_some() && urgency == Urgency::Requests {
+            // A retry may carry a renewal, which must not wait behind a flood of joins.
+            self.ready[urgency as usize].push_front(id);
+        } else if !offered {
             self.ready[urgency as usize].push_back(id);
         }
         if self.profile.immediate {
@@ -157,6 +161,7 @@ impl State {
                 let before = ops.len();
                 if std::mem::take(&mut entry.pending) {
                     entry.send(&mut ops, now);
+                    key.shortest_lease = key.shortest_lease.min(entry.plan.lease);
                 }
                 let Some((last, others)) = ops[before..].split_last() else { continue };
                 let sent = match (last, &entry.stage) {
@@ -173,7 +178,7 @@ impl State {
             return None;
         }
         key.flying = true;
-        flight.patience = flight.patience.min(key.patience());
+        flight.patience = flight.patience.min(key.patience(self.last_round_trip));
         flight.keys.push((id, ops.len()));
         Some(KeyOps { key: key.name.clone(), ops })
     }
@@ -183,7 +188,10 @@ impl State {
         let Some(flight) = self.flights.remove(&flight) else { return };
         self.flights_by_role[flight.role as usize] -= 1;
         let (mut replies, failure) = match replies {
-            Ok(replies) => (replies.into_iter(), None),
+            Ok(replies) => {
+                self.last_round_trip = now - (flight.deadline - flight.patience);
+                (replies.into_iter(), None)
+            }
             Err(error) => (Vec::new().into_iter(), Some(error)),
         };
         let mut first_failure = None;

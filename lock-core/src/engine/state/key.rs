@@ -16,6 +16,7 @@ pub(super) struct Key {
     pub name: Arc<str>,
     pub entries: usize,
     pub leaves: usize,
+    /// The shortest of its entries' leases. When that entry goes, the others say theirs as they send.
     pub shortest_lease: Duration,
 
     /// For each rank, the entries that may have something to send.
@@ -65,11 +66,13 @@ impl Key {
     }
 
     /// How long a batch may go unanswered. A renewal goes out after a third of the lease, so a
-    /// quarter leaves time for a second try. Later tries wait longer, in case the store is slow.
-    pub fn patience(&self) -> Duration {
-        let first =
-            (self.shortest_lease / 4).clamp(Duration::from_millis(50), Duration::from_secs(4));
-        if self.failures() < 2 { first } else { first * 2 }
+    /// quarter leaves time for a second try. A store that has been slow, or that needs a new
+    /// connection after repeated silence, gets longer.
+    pub fn patience(&self, last_round_trip: Duration) -> Duration {
+        let lease = self.shortest_lease.clamp(Duration::from_millis(200), Duration::from_secs(16));
+        let first = (last_round_trip * 2).clamp(lease / 4, lease / 2);
+        let doubled = first * (1 << self.failures().saturating_sub(1).min(6));
+        doubled.min((lease / 2).max(Duration::from_secs(2)))
     }
 
     /// Records a failure, and gives the pause before the next try.

@@ -12,6 +12,7 @@ use std::{
     collections::{BTreeSet, VecDeque},
     sync::Arc,
     task::Waker,
+    time::Duration,
 };
 
 use entry::{Entry, Stage};
@@ -72,6 +73,7 @@ pub(super) struct State {
     /// Whether the keeper sends requests too, because the work sender is blocked or gone.
     keeper_helps: bool,
     last_failure: Option<StoreError>,
+    last_round_trip: Duration,
 
     timers: BTreeSet<(Time, Timer)>,
     next_tick: Time,
@@ -106,6 +108,7 @@ impl State {
             unattended_since: None,
             keeper_helps: false,
             last_failure: None,
+            last_round_trip: Duration::ZERO,
             timers: BTreeSet::new(),
             next_tick: Time::NEVER,
             awake_since: Time::ZERO,
@@ -205,7 +208,11 @@ impl State {
         entry.wake_all(&mut self.effects.wakers);
         self.timers.remove(&(entry.due, Timer::Entry(slot)));
         self.named.remove(&(entry.id, slot));
-        self.key(entry.key).entries -= 1;
+        let key = self.key(entry.key);
+        key.entries -= 1;
+        if entry.plan.lease <= key.shortest_lease {
+            key.shortest_lease = Duration::MAX;
+        }
         self.drop_key_if_unused(entry.key);
         self.effects.milestone |= self.is_finished();
     }

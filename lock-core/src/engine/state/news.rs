@@ -34,7 +34,10 @@ impl State {
                 if sent != Sent::Check && outcome.token().is_some() {
                     entry.extend();
                 }
-                entry.asked = entry.pending.then_some(now);
+                // An answer that comes too late to be of use does not show that the store works.
+                if entry.has_useful_lease(now) || outcome.token().is_none() {
+                    entry.asked = entry.pending.then_some(now);
+                }
                 let id = entry.id;
                 self.learn(slot, id, outcome, now);
             }
@@ -98,6 +101,8 @@ impl State {
         } else {
             // Only one of the attempts that share a named ticket gets its wake-ups.
             let polls = named || !self.pushed;
+            // A store that answers in place would be polled in a loop that never yields.
+            let least = Duration::from_millis(self.profile.immediate.into());
             let (entry, key) = self.parts(slot);
             let waker = entry.waker.take_if(|_| named && first_reply);
             key.waiting.insert((waiting.token, slot));
@@ -105,7 +110,7 @@ impl State {
             if key.waiting.first() == Some(&(waiting.token, slot)) {
                 key.check_at = Time::NEVER;
                 if polls {
-                    pause = pause.min(key.poll_pause(&waiting, now));
+                    pause = pause.min(key.poll_pause(&waiting, now)).max(least);
                 }
             }
             key.check_at = key.check_at.min(now + pause);
