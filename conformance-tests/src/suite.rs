@@ -75,6 +75,12 @@ impl Suite {
         Self { name: name.to_owned(), fixture, specs: cases::all() }
     }
 
+    /// Leaves out the cases so far, for a fixture that suits only those added next.
+    pub fn cleared(mut self) -> Self {
+        self.specs.clear();
+        self
+    }
+
     /// Adds a case of the backend's own, which fails by panicking.
     pub fn with<F: Future<Output = ()> + Send + 'static>(
         mut self,
