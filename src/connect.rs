@@ -26,6 +26,8 @@ pub async fn connect(url: &str) -> Result<Locks> {
         "memory" => crate::memory::MemoryLocks::connect(url).map(Locks::new),
         #[cfg(feature = "postgres")]
         "postgres" => crate::postgres::PostgresLocks::connect(url).await.map(Locks::new),
+        #[cfg(feature = "redis")]
+        "redis" => crate::redis::RedisLocks::connect(url).await.map(Locks::new),
         feature => Err(Error::Invalid(format!(
             "this URL needs fairlock's cargo feature `{feature}`, which this build lacks: add \
              features = [\"{feature}\"] to the dependency"

@@ -12,3 +12,5 @@ pub use lock_core::{
 pub use lock_memory as memory;
 #[cfg(feature = "postgres")]
 pub use lock_postgres as postgres;
+#[cfg(feature = "redis")]
+pub use lock_redis as redis;

@@ -1,0 +1,82 @@
+//! fairlock's Redis and Valkey backend: standalone, Sentinel and Cluster.
+//!
+//! ```no_run
+//! use lock_core::prelude::*;
+//! use lock_redis::RedisLocks;
+//!
+//! # async fn example() -> Result<(), lock_core::Error> {
+//! let locks = RedisLocks::connect("redis://localhost").await?;
+//! let guard = locks.lock("nightly-report").await?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! A server that has just started or been promoted may have forgotten locks, so it grants nothing
+//! until the [longest lease](RedisConfig::max_lease) has passed. For a development server, add
+//! `?restart_wait=false` to the URL.
+
+mod config;
+mod connections;
+mod discovery;
+mod failure;
+mod listener;
+mod primary;
+mod router;
+mod scripts;
+mod store;
+mod tls;
+mod topology;
+mod wire;
+
+use std::sync::Arc;
+
+pub use config::RedisConfig;
+use lock_core::{
+    Forward, Result,
+    engine::{Engine, Setup, TokioHost},
+};
+pub use redis;
+use store::RedisStore;
+use topology::Topology;
+
+/// A client of the locks under one prefix. It opens at most seven connections to a server.
+#[derive(Clone, Debug)]
+pub struct RedisLocks(Engine);
+
+impl RedisLocks {
+    /// Connects to a URL. See [`RedisConfig::from_url`] for its forms and options.
+    pub async fn connect(url: &str) -> Result<Self> {
+        Self::open(RedisConfig::from_url(url)?).await
+    }
+
+    /// Connects to a standalone server with a client's settings. The connections are its own, so a
+    /// renewal never waits behind the application's commands.
+    pub async fn from_client(client: &redis::Client) -> Result<Self> {
+        Self::open(RedisConfig::from_client(client)).await
+    }
+
+    /// Connects, and checks the server and what is stored under the prefix.
+    ///
+    /// # Errors
+    /// [`Error::Store`](lock_core::Error::Store) if the server cannot be reached within ten
+    /// seconds, refuses, is a replica or may evict any key, or if the prefix is in use with another
+    /// `max_lease`.
+    ///
+    /// # Panics
+    /// Outside a tokio runtime.
+    pub async fn open(config: RedisConfig) -> Result<Self> {
+        let runtime = TokioHost::current().expect("RedisLocks needs a tokio runtime");
+        let topology = Arc::new(Topology::new(config));
+        let foreground = RedisStore::new(topology.clone());
+        foreground.prepare().await?;
+        Ok(Self(Setup::new(RedisStore::new(topology)).foreground(foreground, runtime).start()))
+    }
+}
+
+impl Forward for RedisLocks {
+    type Target = Engine;
+
+    fn target(&self) -> &Engine {
+        &self.0
+    }
+}

@@ -1,0 +1,31 @@
+-- How a shard is stored. Every script starts with this file and then shard.lua.
+--
+-- `locks` is a hash, in which no key has a NUL:
+--   \0            the shard's RECORD
+--   \0 tidied     when a client last began to tidy it
+--   KEY           a LONE ticket and its body, or the header of a QUEUE
+--   KEY \0 ID     a queue's TICKET and its body
+-- `index` is a sorted set, in byte order, with two members for each ticket of a queue:
+--   KEY \0 o TOKEN ID
+--   KEY \0 d DEADLINE ID
+--
+-- Neither has a TTL, so no volatile-* policy evicts them. Numbers are big-endian doubles, which
+-- sort as bytes and never pass through text, where Lua would round them. Times are microseconds.
+local locks, index = KEYS[1], KEYS[2]
+local call, encode, decode = redis.call, struct.pack, struct.unpack
+
+local VERSION = 1
+-- version, max lease, last token, end of the wait, time of the last check, replication id, run id,
+-- replicas
+local RECORD = '>Bddddddd'
+-- A lone ticket is granted, is not revoked and has no minimum hold.
+local IS_LONE, IS_QUEUE = 1, 2
+-- kind, deadline, token, joined, id
+local LONE = '>Bdddc16'
+-- kind, a time that no deadline is before, capacity, tickets, holders, their weight, the last token
+-- granted, the last token issued
+local QUEUE = '>Bddddddd'
+-- token, deadline, joined, end of the minimum hold, revoked
+local TICKET = '>ddddB'
+-- client, weight, capacity; the label follows
+local BODY = '>c8I4I4'

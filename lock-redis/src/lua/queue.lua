@@ -1,0 +1,265 @@
+-- Applies a key's operations as lock-core's `Queue` does, each in a few commands however long the
+-- queue is. Gives the position after them and the key's new value.
+local function apply_to_queue(key, value, at, count)
+  local by_id, by_token, by_deadline = key .. '\0', key .. '\0o', key .. '\0d'
+  local sweep_at, capacity, tickets, holders, used, granted_to, last = 0, 0, 0, 0, 0, 0, 0
+  local deadline_moved_closer, joined_empty = false, nil
+  -- The tickets that this call has met, by id.
+  local met = {}
+
+  local function find(id, token)
+    local ticket = met[id]
+    if ticket == nil then
+      local stored = tickets > 0 and call('HGET', locks, by_id .. id)
+      if not stored then
+        return
+      end
+      local own, deadline, joined, kept, revoked, body_at = decode(TICKET, stored)
+      ticket = {
+        id = id, token = own, deadline = deadline, joined = joined, kept = kept, revoked = revoked,
+        body = stored:sub(body_at),
+      }
+      met[id] = ticket
+    end
+    return ticket and (token == 0 or token == ticket.token) and ticket
+  end
+
+  local function weight_of(ticket)
+    return (select(2, decode(BODY, ticket.body)))
+  end
+
+  local function members(ticket)
+    return by_token .. encode('>d', ticket.token) .. ticket.id,
+      by_deadline .. encode('>d', ticket.deadline) .. ticket.id
+  end
+
+  local function save(t)
+    local stored = encode(TICKET, t.token, t.deadline, t.joined, t.kept, t.revoked) .. t.body
+    call('HSET', locks, by_id .. t.id, stored)
+  end
+
+  local function put(ticket)
+    local in_order, in_time = members(ticket)
+    save(ticket)
+    call('ZADD', index, '0', in_order, '0', in_time)
+    met[ticket.id] = ticket
+    sweep_at = tickets == 0 and ticket.deadline or math.min(sweep_at, ticket.deadline)
+    tickets = tickets + 1
+  end
+
+  local function take(ticket)
+    call('HDEL', locks, by_id .. ticket.id)
+    call('ZREM', index, members(ticket))
+    met[ticket.id], tickets = false, tickets - 1
+  end
+
+  local function remove(ticket)
+    take(ticket)
+    if ticket.token <= granted_to then
+      holders, used = holders - 1, used - weight_of(ticket)
+    end
+  end
+
+  local function first_from(token)
+    local from = '[' .. by_token .. encode('>d', token)
+    local member = call('ZRANGEBYLEX', index, from, '(' .. key .. '\0p', 'LIMIT', '0', '1')[1]
+    return member and find(member:sub(-16), 0)
+  end
+
+  local function first_waiter()
+    return tickets > holders and first_from(granted_to + 1)
+  end
+
+  local function wake(news, ticket)
+    wakeups[#wakeups + 1] = { news, ticket.body, ticket.id, ticket.token }
+  end
+
+  local function sweep()
+    local from = '[' .. by_deadline
+    local expired = call('ZRANGEBYLEX', index, from, '(' .. by_deadline .. encode('>d', now + 1))
+    for _, member in ipairs(expired) do
+      remove(find(member:sub(-16), 0))
+    end
+    local first = call('ZRANGEBYLEX', index, from, '(' .. key .. '\0e', 'LIMIT', '0', '1')[1]
+    sweep_at = first and decode('>d', first, #by_deadline + 1) or 0
+  end
+
+  local function grant()
+    while used < capacity and not withheld do
+      local ticket = first_waiter()
+      if not ticket or used + weight_of(ticket) > capacity then
+        return
+      end
+      if ticket.token <= known_to then
+        wake('granted', ticket)
+      end
+      granted_to, holders, used = ticket.token, holders + 1, used + weight_of(ticket)
+    end
+  end
+
+  -- Each operation gives an outcome's code and values.
+  local function report(ticket)
+    if not ticket then
+      return GONE
+    elseif ticket.revoked == 1 then
+      return REVOKED
+    end
+    return WAITING, ticket.token
+  end
+
+  local function renew(ticket, lease, keep)
+    if ticket and ticket.revoked == 0 then
+      if ticket.kept == 0 and keep ~= '' then
+        ticket.kept = now + decode('>d', keep)
+      end
+      if now + lease > ticket.deadline then
+        call('ZREM', index, (select(2, members(ticket))))
+        ticket.deadline = now + lease
+        call('ZADD', index, '0', (select(2, members(ticket))))
+      end
+      save(ticket)
+    end
+    return report(ticket)
+  end
+
+  local function rename(ticket, id, deadline)
+    deadline_moved_closer = deadline_moved_closer or deadline < sweep_at
+    take(ticket)
+    ticket.id, ticket.deadline, ticket.body = id, deadline, client .. ticket.body:sub(9)
+    put(ticket)
+  end
+
+  local function join(id, lease, body, only_if_free)
+    local _, weight, asked = decode(BODY, body)
+    if tickets > 0 and asked ~= capacity then
+      return OTHER_CAPACITY, capacity
+    end
+    local ticket = find(id, 0)
+    if ticket then
+      ticket.body = client .. ticket.body:sub(9)
+      return renew(ticket, lease, '')
+    end
+    capacity = asked
+    -- During the wait a try is queued, so that its caller hears why and not that the key is busy.
+    if only_if_free and not withheld then
+      grant()
+      if tickets > holders or used + weight > capacity then
+        return BUSY
+      end
+    end
+    if tickets >= queue_limit then
+      return FULL
+    end
+    local follows = withheld and 0 or last
+    last = next_token()
+    ticket = {
+      id = id, token = last, deadline = now + lease, joined = now, kept = 0, revoked = 0, body = body,
+    }
+    joined_empty = tickets == 0 and ticket
+    put(ticket)
+    return WAITING, last, follows
+  end
+
+  local function leave(ticket)
+    if not ticket then
+      return GONE
+    elseif ticket.kept > now then
+      rename(ticket, encode('>I8I8', 0, ticket.token), ticket.kept)
+    else
+      remove(ticket)
+    end
+    return DONE
+  end
+
+  local function revoke(token)
+    local ticket = tickets > 0 and first_from(token)
+    if not ticket or ticket.token ~= token then
+      return GONE
+    end
+    ticket.revoked = 1
+    save(ticket)
+    wake('revoked', ticket)
+    return DONE
+  end
+
+  local function transfer(from, to, token, lease)
+    if find(to, 0) then
+      return renew(find(to, token), lease, '')
+    end
+    local ticket = find(from, token)
+    if ticket and ticket.revoked == 0 then
+      rename(ticket, to, math.max(ticket.kept, now + lease))
+    end
+    return report(ticket)
+  end
+
+  local function apply()
+    local kind, id, token, lease, extra
+    kind, id, token, lease, extra, at = decode(OP, input, at)
+    if kind == JOIN or kind == TRY then
+      return join(id, lease, extra, kind == TRY)
+    elseif kind == RENEW then
+      return renew(find(id, token), lease, extra)
+    elseif kind == CHECK then
+      return report(find(id, token))
+    elseif kind == LEAVE then
+      return leave(find(id, token))
+    elseif kind == REVOKE then
+      return revoke(token)
+    elseif kind == TRANSFER then
+      return transfer(id, extra, token, lease)
+    end
+  end
+
+  -- Turns a provisional "waiting" into where the ticket stands once every operation is applied.
+  local function settle(code, number, follows)
+    if code ~= WAITING then
+      return number and encode('>dd', code, number) or encode('>d', code)
+    elseif number <= granted_to then
+      return encode('>dd', GRANTED, number)
+    end
+    local place = math.max(0, tickets - holders - 1)
+    if number ~= last then
+      local from, to = encode('>d', granted_to + 1), encode('>d', number)
+      place = call('ZLEXCOUNT', index, '[' .. by_token .. from, '(' .. by_token .. to)
+    end
+    local recheck = withheld and math.min(sweep_at, wait_ends) or sweep_at
+    return encode('>ddddd', WAITING, number, follows or 0, place, math.max(0, recheck - now))
+  end
+
+  if value and value:byte() == IS_QUEUE then
+    sweep_at, capacity, tickets, holders, used, granted_to, last = select(2, decode(QUEUE, value))
+  elseif value then
+    local _, deadline, token, joined, id, body_at = decode(LONE, value)
+    put({
+      id = id, token = token, deadline = deadline, joined = joined, kept = 0, revoked = 0,
+      body = value:sub(body_at),
+    })
+    used, capacity = select(2, decode(BODY, value, body_at))
+    holders, granted_to, last = 1, token, token
+  end
+  if tickets > 0 and sweep_at <= now then
+    sweep()
+  end
+  local outcomes = {}
+  for n = 1, count do
+    outcomes[n] = { apply() }
+  end
+  grant()
+  local next_in_line = deadline_moved_closer and first_waiter()
+  if next_in_line then
+    wake('recheck', next_in_line)
+  end
+  for n = 1, count do
+    reply[replied + n] = settle(unpack(outcomes[n]))
+  end
+
+  -- A key whose contention is over goes back to the cheap form.
+  local t = joined_empty
+  if t and tickets == 1 and holders == 1 and t.kept == 0 and t.revoked == 0 then
+    take(t)
+    return at, encode(LONE, IS_LONE, t.deadline, t.token, t.joined, t.id) .. t.body
+  end
+  return at, tickets > 0
+    and encode(QUEUE, IS_QUEUE, sweep_at, capacity, tickets, holders, used, granted_to, last)
+end

@@ -1,0 +1,32 @@
+-- One step of a scan for keys. Replies with the next cursor and the keys, each after its length.
+--
+-- The input is the cursor, a pause and a prefix. With a pause the scan is for tidying: it gives only
+-- keys that may have an expired ticket, and none if another client began so recently.
+local cursor, pause, prefix = decode('>I2c0dI2c0', input)
+
+local function add(text)
+  reply[#reply + 1] = encode('>d', #text) .. text
+end
+
+if pause > 0 and cursor == '0' then
+  local tidied = call('HGET', locks, '\0tidied')
+  if tidied and math.abs(now - decode('>d', tidied)) < pause then
+    add('0')
+    return table.concat(reply)
+  end
+  -- The removal lets the write through on a server at its memory limit.
+  call('HDEL', locks, '\0tidied')
+  call('HSET', locks, '\0tidied', encode('>d', now))
+end
+
+local page = call('HSCAN', locks, cursor, 'COUNT', '500')
+add(page[1])
+for n = 1, #page[2], 2 do
+  local key, value = page[2][n], page[2][n + 1]
+  if not key:find('\0', 1, true) and key:sub(1, #prefix) == prefix
+    and (pause == 0 or decode('>d', value, 2) <= now)
+  then
+    add(key)
+  end
+end
+return table.concat(reply)

@@ -1,0 +1,160 @@
+//! The scripts' inputs and replies, in the forms that the Lua files describe.
+
+use std::time::Duration;
+
+use lock_core::{
+    StoreError, Token, limits,
+    store::{ClientId, Join, KeyOps, Op, Outcome, Snapshot, Ticket, TicketId, Waiting, micros},
+};
+
+use crate::failure::unreadable;
+
+/// Lua has only doubles. Every stored number is below 2^53, so it is exact in one.
+fn number(value: u64) -> [u8; 8] {
+    (value as f64).to_be_bytes()
+}
+
+pub(crate) fn numbers(values: &[u64]) -> Vec<u8> {
+    values.iter().flat_map(|&value| number(value)).collect()
+}
+
+fn id_bytes(id: TicketId) -> [u8; 16] {
+    (u128::from(id.0) << 64 | u128::from(id.1)).to_be_bytes()
+}
+
+/// Core's limits keep every text far below 64 KiB.
+fn push_text(input: &mut Vec<u8>, parts: &[&[u8]]) {
+    input.extend((parts.iter().map(|part| part.len()).sum::<usize>() as u16).to_be_bytes());
+    parts.iter().for_each(|part| input.extend_from_slice(part));
+}
+
+/// The input of `apply.lua`.
+pub(crate) fn operations(client: ClientId, keys: &[&KeyOps]) -> Vec<u8> {
+    let has_join = keys.iter().flat_map(|key| &key.ops).any(|op| matches!(op, Op::Join(_)));
+    let mut input = Vec::with_capacity(32 + 128 * keys.len());
+    input.push(has_join.into());
+    input.extend(client.0.to_be_bytes());
+    input.extend(number(limits::QUEUE_TICKETS as u64));
+    for key in keys {
+        input.extend((key.ops.len() as u16).to_be_bytes());
+        key.ops.iter().for_each(|op| push_op(&mut input, client, op));
+    }
+    input
+}
+
+fn push_op(input: &mut Vec<u8>, client: ClientId, op: &Op) {
+    let mut push = |kind: u8, id, token: Option<Token>, lease, extra: &[&[u8]]| {
+        input.push(kind);
+        input.extend_from_slice(&id_bytes(id));
+        // 0 stands for any token, so a handle's 0 becomes another that no ticket has.
+        input.extend_from_slice(&number(token.map_or(0, |token| token.get().max(1))));
+        input.extend_from_slice(&number(micros(lease)));
+        push_text(input, extra);
+    };
+    match *op {
+        Op::Join(Join { id, weight, capacity, lease, only_if_free, ref label }) => {
+            let (weight, capacity) = (weight.to_be_bytes(), capacity.to_be_bytes());
+            let body = [&client.0.to_be_bytes()[..], &weight, &capacity, label.as_bytes()];
+            push(if only_if_free { 2 } else { 1 }, id, None, lease, &body);
+        }
+        Op::Renew { id, token, lease, keep: Duration::ZERO } => push(3, id, token, lease, &[]),
+        Op::Renew { id, token, lease, keep } => push(3, id, token, lease, &[&number(micros(keep))]),
+        Op::Check { id, token } => push(4, id, Some(token), Duration::ZERO, &[]),
+        Op::Leave { id, token, .. } => push(5, id, token, Duration::ZERO, &[]),
+        Op::Revoke { token } => push(6, TicketId(0, 0), Some(token), Duration::ZERO, &[]),
+        Op::Transfer { from, to, token, lease } => {
+            push(7, from, Some(token), lease, &[&id_bytes(to)]);
+        }
+    }
+}
+
+/// The input of `scan.lua`.
+pub(crate) fn scan(cursor: &str, pause: Duration, prefix: &str) -> Vec<u8> {
+    let mut input = Vec::new();
+    push_text(&mut input, &[cursor.as_bytes()]);
+    input.extend(number(micros(pause)));
+    push_text(&mut input, &[prefix.as_bytes()]);
+    input
+}
+
+/// A script's reply, read from the front.
+pub(crate) struct Answer {
+    bytes: Vec<u8>,
+    position: usize,
+    /// The server's time, in microseconds.
+    pub now: u64,
+    /// How much longer the shard grants nothing.
+    pub wait_left: Duration,
+}
+
+impl Answer {
+    pub fn new(bytes: Vec<u8>) -> Result<Self, StoreError> {
+        let mut answer = Self { bytes, position: 0, now: 0, wait_left: Duration::ZERO };
+        answer.now = answer.number()?;
+        answer.wait_left = Duration::from_micros(answer.number()?);
+        Ok(answer)
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.position == self.bytes.len()
+    }
+
+    fn slice(&mut self, length: usize) -> Result<&[u8], StoreError> {
+        let taken = self.bytes[self.position..].get(..length).ok_or_else(unreadable)?;
+        self.position += length;
+        Ok(taken)
+    }
+
+    fn array<const N: usize>(&mut self) -> Result<[u8; N], StoreError> {
+        self.slice(N)?.try_into().map_err(|_| unreadable())
+    }
+
+    fn number(&mut self) -> Result<u64, StoreError> {
+        Ok(f64::from_be_bytes(self.array()?) as u64)
+    }
+
+    pub fn text(&mut self) -> Result<String, StoreError> {
+        let length = self.number()? as usize;
+        Ok(String::from_utf8_lossy(self.slice(length)?).into_owned())
+    }
+
+    pub fn outcome(&mut self) -> Result<Outcome, StoreError> {
+        let mut outcome = Outcome::read(&mut std::iter::from_fn(|| self.number().ok()))?;
+        if let Outcome::Waiting(waiting) = &mut outcome {
+            waiting.place = waiting.place.min(Waiting::FAR);
+            waiting.withheld = (!self.wait_left.is_zero()).then(|| self.reason_to_wait().into());
+        }
+        Ok(outcome)
+    }
+
+    fn reason_to_wait(&self) -> String {
+        format!(
+            "Redis has just started, failed over or been flushed, so it grants nothing for another \
+             {:.1} s, until any lock that it forgot has run out; for a development server, add \
+             `restart_wait=false` to the URL",
+            self.wait_left.as_secs_f64()
+        )
+    }
+
+    pub fn queue(&mut self, key: &str) -> Result<Snapshot, StoreError> {
+        let withheld_above = (!self.wait_left.is_zero()).then_some(Token::new(0));
+        let mut queue =
+            Snapshot { key: key.to_owned(), now: self.now, withheld_above, ..Snapshot::default() };
+        for _ in 0..self.number()? {
+            let id = TicketId(u64::from_be_bytes(self.array()?), u64::from_be_bytes(self.array()?));
+            let (token, deadline) = (Token::new(self.number()?), self.number()?);
+            let (joined, kept_until) = (self.number()?, self.number()?);
+            let revoked = self.array()? == [1];
+            let body_ends = (self.number()? as usize).saturating_add(self.position);
+            let client = ClientId(u64::from_be_bytes(self.array()?));
+            let weight = u32::from_be_bytes(self.array()?);
+            queue.capacity = u32::from_be_bytes(self.array()?);
+            let label = self.slice(body_ends.saturating_sub(self.position))?;
+            let label = String::from_utf8_lossy(label).into();
+            let ticket =
+                Ticket { id, token, client, weight, joined, deadline, kept_until, revoked, label };
+            queue.tickets.push(ticket);
+        }
+        Ok(queue)
+    }
+}

@@ -1,0 +1,190 @@
+//! The fixture, and direct access to its servers.
+
+use std::{
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Duration,
+};
+
+use conformance_tests::{Client, Fixture, Need, Scale, Server};
+use crc16::{State, XMODEM};
+use futures_util::future::try_join_all;
+use lock_core::{BoxError, Result, async_trait, prelude::*};
+use lock_redis::{
+    RedisLocks,
+    redis::{self, FromRedisValue, aio::MultiplexedConnection},
+};
+use tokio::{process::Command, sync::Mutex};
+
+/// The `max_lease` of cases that sit out the wait after a fault.
+pub const SHORT: Duration = Duration::from_secs(2);
+
+/// Goes up whenever a server may have been made to wait.
+static DISTURBANCES: AtomicUsize = AtomicUsize::new(1);
+
+/// A [`Server`] whose clients start only once any wait that an earlier case caused is over.
+pub struct Deployment {
+    server: Server,
+    url: String,
+    settled: Mutex<usize>,
+}
+
+impl Deployment {
+    pub fn new(stem: &str) -> Option<Self> {
+        Self::with_max_lease(stem, Duration::from_secs(10))
+    }
+
+    /// Only a server that comes with faults is the tests' to break.
+    pub fn disposable(stem: &str) -> Option<Self> {
+        Self::with_max_lease(stem, SHORT).filter(|it| !it.server.server_faults().is_empty())
+    }
+
+    fn with_max_lease(stem: &str, max_lease: Duration) -> Option<Self> {
+        let options = format!("prefix=fairlock-test-{0}&max_lease={0}", max_lease.as_secs());
+        let url = with_options(&std::env::var(format!("{stem}_URL")).ok()?, &options);
+        let connect = move |url: String| {
+            let url = with_options(&url, &options);
+            async move { RedisLocks::connect(&url).await }
+        };
+        let server = Server::from_env(stem, connect)?.wakeups_after("SUBSCRIBE").scaled(|scale| {
+            scale.long_lease = max_lease;
+            scale.recovery += max_lease;
+        });
+        // Sentinel and Cluster tell a client the servers' own addresses.
+        let server = if url.contains('+') { server.without(Need::Relay) } else { server };
+        Some(Self { server, url, settled: Mutex::new(0) })
+    }
+}
+
+#[async_trait]
+impl Fixture for Deployment {
+    async fn client(&self) -> Result<Client, BoxError> {
+        let (mut settled, disturbances) = (self.settled.lock().await, DISTURBANCES.load(Relaxed));
+        if *settled < disturbances {
+            settle(&RedisLocks::connect(&self.url).await?).await?;
+            *settled = disturbances;
+        }
+        drop(settled);
+        self.server.client().await
+    }
+
+    fn scale(&self) -> Scale {
+        self.server.scale()
+    }
+
+    fn offers(&self, need: Need) -> bool {
+        self.server.offers(need)
+    }
+
+    fn server_faults(&self) -> Vec<String> {
+        disturbed();
+        self.server.server_faults()
+    }
+}
+
+pub fn disturbed() {
+    DISTURBANCES.fetch_add(1, Relaxed);
+}
+
+/// A key's shard on Cluster.
+pub fn shard_of(key: &str) -> u16 {
+    State::<XMODEM>::calculate(key.as_bytes()) % 64
+}
+
+/// Waits until every shard grants.
+async fn settle(locks: &RedisLocks) -> Result<()> {
+    let run = std::process::id();
+    let key_in = |shard| (0..).map(|n| format!("{run}/{n}")).find(|key| shard_of(key) == shard);
+    try_join_all(
+        (0..64).filter_map(key_in).map(async |key| locks.lock(key).await?.release().await),
+    )
+    .await?;
+    Ok(())
+}
+
+pub fn with_options(url: &str, options: &str) -> String {
+    format!("{url}{}{options}", if url.contains('?') { '&' } else { '?' })
+}
+
+pub fn url(stem: &str) -> String {
+    std::env::var(format!("{stem}_URL")).expect("the suite has a server")
+}
+
+/// A prefix that no other run uses, with the short `max_lease`.
+pub struct Space {
+    pub prefix: String,
+    pub options: String,
+    pub url: String,
+}
+
+impl Space {
+    pub fn new(case: &conformance_tests::Case, stem: &str) -> Self {
+        let prefix = case.key("locks");
+        let options = format!("prefix={prefix}&max_lease={}", SHORT.as_secs());
+        Self { url: with_options(&url(stem), &options), prefix, options }
+    }
+
+    /// A client for which any wait is over.
+    pub async fn client(&self) -> RedisLocks {
+        let locks = RedisLocks::connect(&self.url).await.expect("a client connects");
+        settle(&locks).await.expect("the wait ends");
+        locks
+    }
+
+    /// The Redis key of a shard's `locks` or `index`.
+    pub fn name(&self, shard: u16, part: &str) -> String {
+        format!("{}:{{{shard}}}:{part}", self.prefix)
+    }
+}
+
+pub async fn fault(stem: &str, kind: &str) {
+    disturbed();
+    let commands = std::env::var(format!("{stem}_FAULTS")).expect("the server has faults");
+    let (script, _) = commands.split(';').find_map(|any| any.rsplit_once(' ')).expect("a fault");
+    let command = format!("{script} {kind}");
+    let status = Command::new("sh").args(["-c", &command]).status().await;
+    assert!(status.is_ok_and(|status| status.success()), "the fault failed: {command}");
+}
+
+/// A plain connection to one server.
+pub struct Admin(MultiplexedConnection);
+
+impl Admin {
+    pub async fn of(stem: &str) -> Self {
+        Self::at(first_port(stem)).await
+    }
+
+    pub async fn at(port: u16) -> Self {
+        let client = redis::Client::open(direct_url(port)).expect("a URL");
+        let config = redis::AsyncConnectionConfig::new().set_response_timeout(None);
+        Self(client.get_multiplexed_async_connection_with_config(&config).await.expect("a server"))
+    }
+
+    /// Runs a command whose words have spaces between them.
+    pub async fn ask<T: FromRedisValue>(&self, command: &str) -> T {
+        let words: Vec<_> = command.split(' ').collect();
+        redis::Cmd::new().arg(words).query_async(&mut self.0.clone()).await.expect(command)
+    }
+
+    pub async fn run(&self, command: &str) {
+        self.ask::<redis::Value>(command).await;
+    }
+
+    pub async fn setting(&self, name: &str) -> String {
+        self.ask::<(String, String)>(&format!("CONFIG GET {name}")).await.1
+    }
+}
+
+pub fn first_port(stem: &str) -> u16 {
+    let url = lock_core::StoreUrl::parse(&url(stem)).expect("a URL");
+    url.per_host().find_map(|host| host.port()).expect("the URL has a port")
+}
+
+pub fn direct_url(port: u16) -> String {
+    format!("redis://:fairlock@127.0.0.1:{port}")
+}
+
+#[track_caller]
+pub fn assert_says(result: Result<impl std::fmt::Debug>, words: &str) {
+    let message = result.expect_err(words).to_string();
+    assert!(message.contains(words), "expected {words:?} in: {message}");
+}

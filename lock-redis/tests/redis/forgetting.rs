@@ -1,0 +1,120 @@
+//! The ways in which a standalone server forgets.
+
+use std::time::Duration;
+
+use conformance_tests::{
+    Case, Pending,
+    faults::{self, Plan},
+};
+use lock_core::{Error, Locks, Request, prelude::*};
+use lock_redis::RedisLocks;
+use tokio::time::sleep;
+
+use crate::deployment::{Admin, SHORT, Space, assert_says, disturbed, fault, with_options};
+
+pub async fn twenty_restarts_break_no_promise(case: Case, _: &str) {
+    // One fault in three is a pause.
+    faults::run(&case, &Plan { workers: 8, grants: 1000, faults: 30, server_only: true }).await;
+}
+
+pub async fn a_restart_withholds_grants_and_says_why(case: Case, stem: &str) {
+    let space = Space::new(&case, stem);
+    let guard = space.client().await.lock("key").await.expect("a grant");
+    fault(stem, "restart_empty").await;
+
+    let b = RedisLocks::connect(&space.url).await.expect("a client connects during the wait");
+    assert_says(b.try_lock("key").await, "restart_wait=false");
+    let waiter = case.enqueue(&Locks::new(b), Request::new("key")).await;
+    let url = with_options(&space.url, "restart_wait=false");
+    let hasty = RedisLocks::connect(&url).await.expect("a client connects");
+    assert!(matches!(hasty.try_lock("other").await, Ok(Some(_))), "the option skips the wait");
+
+    let next = case.within(SHORT + case.scale.prompt, "the wait's end", waiter.end()).await;
+    assert!(!guard.is_held(), "two holders");
+    assert!(next.expect("a grant").token() > guard.token());
+}
+
+pub async fn a_snapshot_revives_no_released_lock(case: Case, stem: &str) {
+    let space = Space::new(&case, stem);
+    let a = space.client().await;
+    let handle = a.lock_detached("key", SHORT).await.expect("a handle");
+    Admin::of(stem).await.run("SAVE").await;
+    a.release_detached(&handle).await.expect("a release");
+    let successor = a.lock("key").await.expect("a grant");
+    fault(stem, "restart").await;
+    let extended = a.extend_detached(&handle, SHORT).await;
+    assert!(matches!(extended, Err(Error::Lost { .. })), "got {extended:?}");
+    let next = a.lock("key").await.expect("a grant");
+    assert!(!successor.is_held() && next.token() > successor.token());
+}
+
+pub async fn a_flush_is_noticed(case: Case, stem: &str) {
+    let space = Space::new(&case, stem);
+    let (a, b) = (space.client().await, space.client().await);
+    let guard = a.lock("key").await.expect("a grant");
+    Admin::of(stem).await.run(&format!("DEL {}", space.name(0, "locks"))).await;
+    let next = b.lock("key").await.expect("a grant");
+    assert!(!guard.is_held() && next.token() > guard.token());
+}
+
+pub async fn first_use_causes_no_wait(case: Case, stem: &str) {
+    sleep(SHORT + Duration::from_secs(1)).await;
+    let locks = RedisLocks::connect(&Space::new(&case, stem).url).await.expect("a client");
+    assert!(locks.try_lock("key").await.expect("no wait").is_some());
+}
+
+pub async fn a_lost_script_cache_goes_unseen(case: Case, stem: &str) {
+    let (a, admin) = (Space::new(&case, stem).client().await, Admin::of(stem).await);
+    let flush = || admin.run("SCRIPT FLUSH");
+    flush().await;
+    let guard = a.try_lock("key").await.expect("a join").expect("a free key");
+    flush().await;
+    sleep(SHORT).await;
+    guard.check().expect("a renewal");
+    flush().await;
+    assert_eq!(a.status("key").await.expect("a status").holders.len(), 1);
+    flush().await;
+    assert_eq!(a.list("key").await.expect("a list").len(), 1);
+    flush().await;
+    assert!(!a.revoke("key", 1.into()).await.expect("a revocation"));
+    flush().await;
+    guard.release().await.expect("a leave");
+}
+
+pub async fn memory_pressure_costs_no_lock(case: Case, stem: &str) {
+    let (a, admin) = (Space::new(&case, stem).client().await, Admin::of(stem).await);
+    let guard = a.lock("key").await.expect("a grant");
+    let waiter = case.enqueue(&Locks::new(a.clone()), Request::new("key")).await;
+    admin.run("SET fairlock-test-cache 1 EX 600").await;
+    admin.run("CONFIG SET maxmemory-policy volatile-lru maxmemory 1").await;
+    sleep(SHORT * 3 / 2).await;
+    let refused = a.try_lock("other").await;
+    let (evicted, released) =
+        (admin.ask::<u8>("EXISTS fairlock-test-cache").await, guard.release().await);
+    admin.run("CONFIG SET maxmemory 0 maxmemory-policy noeviction").await;
+
+    assert_eq!(evicted, 0, "the server must have been evicting");
+    assert_says(refused, "maxmemory");
+    released.expect("the lock was renewed, and can be released");
+    assert!(case.granted("the waiter's grant", waiter).await.is_held());
+}
+
+pub async fn a_demoted_primary_is_an_error_until_it_returns(case: Case, stem: &str) {
+    let space = Space::new(&case, stem);
+    let (a, admin) = (space.client().await, Admin::of(stem).await);
+    let guard = a.lock("key").await.expect("a grant");
+    let absent_primary = std::net::TcpListener::bind("127.0.0.1:0").expect("a port");
+    let port = absent_primary.local_addr().expect("an address").port();
+    disturbed();
+    admin.run(&format!("REPLICAOF 127.0.0.1 {port}")).await;
+    let (tried, connected) = (a.try_lock("other").await, RedisLocks::connect(&space.url).await);
+    admin.run("REPLICAOF NO ONE").await;
+    assert_says(tried, "read-only replica");
+    assert_says(connected, "read-only replica");
+
+    let next = Pending::start(&Locks::new(a), Request::new("key"));
+    let next = case.within(SHORT * 2 + case.scale.prompt, "a grant", next.end()).await;
+    assert!(!guard.is_held() && next.expect("a grant").token() > guard.token());
+    // Later cases expect a server that was never promoted.
+    fault(stem, "restart_empty").await;
+}

@@ -1,0 +1,60 @@
+//! What the server stores and does as keys and queues grow.
+
+use std::time::Duration;
+
+use conformance_tests::{Case, Pending};
+use lock_core::{Forward, Locks, Request, prelude::*};
+use lock_redis::{RedisLocks, redis::InfoDict};
+use tokio::time::sleep;
+
+use crate::deployment::{Admin, Space, with_options};
+
+pub async fn abandoned_keys_are_tidied(case: Case, stem: &str) {
+    let (space, admin) = (Space::new(&case, stem), Admin::of(stem).await);
+    let (dead, _live) = (space.client().await, space.client().await);
+    let mut guards = Vec::new();
+    for key in 0..600 {
+        guards.push(dead.lock(key.to_string()).await.expect("a grant"));
+    }
+    let _waiter = case.enqueue(&Locks::new(dead.clone()), Request::new("0")).await;
+    // An outage lets tidying through, so either client may do it.
+    dead.target().simulate_outage(true);
+    let fields = async || admin.ask::<usize>(&format!("HLEN {}", space.name(0, "locks"))).await;
+    assert!(fields().await > 600);
+    let tidied = async {
+        while fields().await > 2 {
+            sleep(Duration::from_millis(200)).await;
+        }
+    };
+    case.within(Duration::from_secs(30), "only the shard's own fields", tidied).await;
+    assert_eq!(admin.ask::<u8>(&format!("EXISTS {}", space.name(0, "index"))).await, 0);
+}
+
+pub async fn a_long_queue_costs_no_more_for_each_operation(case: Case, stem: &str) {
+    const WAITERS: usize = 10_000;
+    // No renewal falls within the count.
+    let url = with_options(&Space::new(&case, stem).url, "max_lease=1h&restart_wait=false");
+    let connect = async || Locks::new(RedisLocks::connect(&url).await.expect("a client"));
+    let (a, b, admin) = (connect().await, connect().await, Admin::of(stem).await);
+    let request = Request::new("key").lease(Duration::from_secs(3600));
+    let guard = a.lock(&request).await.expect("a grant");
+    let commands = async || {
+        let stats: InfoDict = admin.ask("INFO stats").await;
+        stats.get::<usize>("total_commands_processed").expect("a count")
+    };
+
+    let before = commands().await;
+    let waiters: Vec<_> = (0..WAITERS).map(|_| Pending::start(&b, request.clone())).collect();
+    let mut queued = 0;
+    while queued < WAITERS {
+        sleep(Duration::from_millis(100)).await;
+        let key = Space::new(&case, stem).name(0, "index");
+        queued = admin.ask::<usize>(&format!("ZCARD {key}")).await.saturating_sub(2) / 2;
+    }
+    drop(guard);
+    let granted =
+        waiters.into_iter().map(async |waiter| drop(waiter.end().await.expect("a grant")));
+    futures_util::future::join_all(granted).await;
+    let each = (commands().await - before) / WAITERS;
+    assert!(each < 30, "{each} commands for each waiter");
+}
