@@ -12,15 +12,16 @@ use lock_postgres::{
 use tokio::time::sleep;
 use url::Url;
 
+/// Dropping a database forces a checkpoint that stalls every commit, so those cases run alone.
 pub fn add_to(suite: Suite) -> Suite {
     suite
-        .with("own::clients_create_the_schema_together", clients_create_the_schema_together)
-        .with("own::a_role_without_ddl_rights_works", a_role_without_ddl_rights_works)
-        .with("own::database_defaults_do_not_matter", database_defaults_do_not_matter)
-        .with("own::failures_name_their_cause", failures_name_their_cause)
+        .with_alone("own::clients_create_the_schema_together", clients_create_the_schema_together)
+        .with_alone("own::a_role_without_ddl_rights_works", a_role_without_ddl_rights_works)
+        .with_alone("own::database_defaults_do_not_matter", database_defaults_do_not_matter)
+        .with_alone("own::failures_name_their_cause", failures_name_their_cause)
         .with("own::a_small_pool_costs_no_lease", a_small_pool_costs_no_lease)
         .with("own::a_locked_row_holds_up_only_its_key", a_locked_row_holds_up_only_its_key)
-        .with("own::unused_keys_are_removed", unused_keys_are_removed)
+        .with_alone("own::unused_keys_are_removed", unused_keys_are_removed)
         .with_alone("own::batches_never_deadlock", batches_never_deadlock)
 }
 
