@@ -14,3 +14,14 @@ pub use lock_memory as memory;
 pub use lock_postgres as postgres;
 #[cfg(feature = "redis")]
 pub use lock_redis as redis;
+
+/// Runs the manual's examples as doctests.
+#[cfg(all(doctest, feature = "memory"))]
+mod manual {
+    #[doc = include_str!("../docs/usage.md")]
+    struct Usage;
+    #[doc = include_str!("../docs/memory.md")]
+    struct Memory;
+    #[doc = include_str!("../docs/postgres.md")]
+    struct Postgres;
+}
