@@ -1,0 +1,54 @@
+//! What a client remembers between calls. It only saves time, so any of it may be forgotten.
+
+use std::{sync::Arc, time::Duration};
+
+use foldhash::HashMap;
+
+use super::{Reading, Record, contest::Backoff};
+
+const REMEMBERED_BYTES: usize = 2 << 20;
+
+pub(super) struct Memory {
+    pub reading: Option<Reading>,
+    pub random: fastrand::Rng,
+    /// When `recent` has grown large it becomes `older`, which bounds both.
+    recent: HashMap<Arc<str>, Note>,
+    older: HashMap<Arc<str>, Note>,
+    recent_bytes: usize,
+}
+
+/// How the last call on a key ended.
+pub(super) enum Note {
+    /// It saw or wrote this record.
+    Saw(Record),
+    /// It was cut short at this time, while backing off.
+    Crowded { at: Duration, backoff: Backoff },
+}
+
+impl Memory {
+    pub fn new(seed: u64) -> Self {
+        Self {
+            reading: None,
+            random: fastrand::Rng::with_seed(seed),
+            recent: HashMap::default(),
+            older: HashMap::default(),
+            recent_bytes: 0,
+        }
+    }
+
+    pub fn take(&mut self, key: &str) -> Option<Note> {
+        self.recent.remove(key).or_else(|| self.older.remove(key))
+    }
+
+    pub fn keep(&mut self, key: &Arc<str>, note: Note) {
+        if self.recent_bytes > REMEMBERED_BYTES {
+            self.older = std::mem::take(&mut self.recent);
+            self.recent_bytes = 0;
+        }
+        self.recent_bytes += key.len() + size_of::<(Arc<str>, Note)>();
+        if let Note::Saw(record) = &note {
+            self.recent_bytes += record.state.len();
+        }
+        self.recent.insert(key.clone(), note);
+    }
+}
