@@ -28,6 +28,8 @@ pub async fn connect(url: &str) -> Result<Locks> {
         "postgres" => crate::postgres::PostgresLocks::connect(url).await.map(Locks::new),
         #[cfg(feature = "redis")]
         "redis" => crate::redis::RedisLocks::connect(url).await.map(Locks::new),
+        #[cfg(feature = "cassandra")]
+        "cassandra" => crate::cassandra::CassandraLocks::connect(url).await.map(Locks::new),
         feature => Err(Error::Invalid(format!(
             "this URL needs fairlock's cargo feature `{feature}`, which this build lacks: add \
              features = [\"{feature}\"] to the dependency"

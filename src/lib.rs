@@ -3,6 +3,8 @@
 mod connect;
 
 pub use connect::{backend_of, connect};
+#[cfg(feature = "cassandra")]
+pub use lock_cassandra as cassandra;
 pub use lock_core::{
     BoxError, BoxFuture, DistributedLock, Error, Forward, Guard, GuardSet, Handle, Hold, KeyStatus,
     LeaderWatch, Leadership, LockExt, Locks, Loss, Mode, Request, Result, RunError, StoreError,

@@ -1,0 +1,219 @@
+//! The mode in which a holder also holds the key's row in cassandra-sync's table.
+//!
+//! The queue orders fairlock's clients as usual. The ticket at its head then competes for the row,
+//! and is reported as granted only after a write to the row has succeeded, each time.
+
+mod rows;
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures_util::future::{join_all, try_join_all};
+use lock_core::{
+    StoreError, Token, async_trait,
+    store::{Batch, Cas, KeyOps, Op, Outcome, Profile, Reply, Snapshot, Store, TicketId, Waiting},
+};
+use parking_lot::Mutex;
+use rows::{Mark, Rows};
+
+use crate::{CassandraConfig, link::Link, schema::TableName, table::Table};
+
+/// The longest pause between looks at a row that someone else holds.
+const RECHECK: Duration = Duration::from_millis(100);
+const TIDY_EVERY: Duration = Duration::from_secs(60);
+const ROWS_READ_AT_ONCE: usize = 64;
+
+pub(crate) struct WithRows {
+    queues: Cas<Table>,
+    rows: Rows,
+    claims: Arc<Mutex<HashMap<TicketId, Claim>>>,
+}
+
+/// How far one of this client's tickets has come with the row.
+#[derive(Clone)]
+struct Claim {
+    mark: Mark,
+    stage: Stage,
+    used: Instant,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Queued,
+    /// An insert was sent, so the row may be ours.
+    Tried,
+    /// The grant was reported.
+    Held,
+}
+
+impl WithRows {
+    pub async fn prepare(
+        queues: Cas<Table>,
+        link: Arc<Link>,
+        table: &TableName,
+        config: &CassandraConfig,
+    ) -> Result<Self, StoreError> {
+        let rows = Rows::prepare(link, table, config.clock_skew).await?;
+        Ok(Self { queues, rows, claims: Arc::default() })
+    }
+
+    /// The same client's store, through another link.
+    pub fn beside(&self, queues: Cas<Table>, link: Arc<Link>) -> Self {
+        let mut rows = self.rows.clone();
+        rows.link = link;
+        Self { queues, rows, claims: self.claims.clone() }
+    }
+
+    async fn apply_key(&self, batch: &Batch, KeyOps { key, ops }: &KeyOps) -> Reply {
+        for op in ops {
+            match op {
+                Op::Join(join) => {
+                    let claim =
+                        Claim { mark: Mark::of(join), stage: Stage::Queued, used: Instant::now() };
+                    self.claims.lock().entry(join.id).or_insert(claim);
+                }
+                // The row goes before the ticket, so that the next in line finds it free.
+                Op::Leave { id, .. } => self.give_up(key, *id).await?,
+                _ => {}
+            }
+        }
+        let mut outcomes = self.queue_ops(batch, key, ops.clone()).await?;
+        for (op, outcome) in ops.iter().zip(&mut outcomes) {
+            let id = match op {
+                Op::Join(join) => join.id,
+                Op::Renew { id, .. } | Op::Check { id, .. } => *id,
+                _ => continue,
+            };
+            match (self.claim(id), &*outcome) {
+                (Some(claim), &Outcome::Granted(token)) => {
+                    *outcome = self.confirm(batch, key, op, (id, token), claim).await?;
+                }
+                (None, Outcome::Granted(_)) => *outcome = Outcome::Gone,
+                (Some(Claim { stage: Stage::Queued, .. }), other) if other.token().is_none() => {
+                    self.claims.lock().remove(&id);
+                }
+                _ => {}
+            }
+        }
+        Ok(outcomes)
+    }
+
+    async fn queue_ops(&self, batch: &Batch, key: &Arc<str>, ops: Vec<Op>) -> Reply {
+        let batch =
+            Batch::new(batch.client, vec![KeyOps { key: key.clone(), ops }], batch.patience);
+        self.queues.apply(&batch).await?.pop().expect("there is a reply for each key")
+    }
+
+    /// The outcome for a ticket at the head of the queue.
+    async fn confirm(
+        &self,
+        batch: &Batch,
+        key: &Arc<str>,
+        op: &Op,
+        (id, token): (TicketId, Token),
+        claim: Claim,
+    ) -> Result<Outcome, StoreError> {
+        // A hold never takes the row a second time, as someone may have held it in between. Any
+        // operation but a renewal shows that the engine never heard of the grant.
+        if claim.stage == Stage::Held && matches!(op, Op::Renew { .. }) {
+            let kept = self.rows.renew(key, &claim.mark).await?;
+            return Ok(if kept { Outcome::Granted(token) } else { Outcome::Gone });
+        }
+        if self.take(key, id, &claim).await? {
+            self.advance(id, Stage::Held);
+            return Ok(Outcome::Granted(token));
+        }
+        if matches!(op, Op::Join(join) if join.only_if_free) {
+            self.give_up(key, id).await?;
+            self.queue_ops(batch, key, vec![Op::Leave { id, token: None, durable: false }]).await?;
+            return Ok(Outcome::Busy);
+        }
+        let waiting = Waiting { token, follows: None, place: 0, recheck: RECHECK, withheld: None };
+        Ok(Outcome::Waiting(waiting))
+    }
+
+    async fn take(&self, key: &str, id: TicketId, claim: &Claim) -> Result<bool, StoreError> {
+        let tried_before = claim.stage != Stage::Queued;
+        if tried_before {
+            self.advance(id, Stage::Tried);
+        }
+        match self.rows.owner(key).await? {
+            Some(owner) if *owner != *claim.mark.metadata => Ok(false),
+            // An earlier insert was applied, and part of its TTL is spent.
+            Some(_) => self.rows.renew(key, &claim.mark).await,
+            None => {
+                self.advance(id, Stage::Tried);
+                Ok(self.rows.insert(key, &claim.mark).await?
+                    || tried_before && self.rows.renew(key, &claim.mark).await?)
+            }
+        }
+    }
+
+    async fn give_up(&self, key: &str, id: TicketId) -> Result<(), StoreError> {
+        if let Some(claim) = self.claim(id).filter(|claim| claim.stage != Stage::Queued) {
+            self.rows.delete(key, &claim.mark).await?;
+        }
+        self.claims.lock().remove(&id);
+        Ok(())
+    }
+
+    fn claim(&self, id: TicketId) -> Option<Claim> {
+        let mut claims = self.claims.lock();
+        let claim = claims.get_mut(&id)?;
+        claim.used = Instant::now();
+        Some(claim.clone())
+    }
+
+    fn advance(&self, id: TicketId, stage: Stage) {
+        self.claims.lock().entry(id).and_modify(|claim| claim.stage = stage);
+    }
+
+    /// Shows the first ticket as a waiter unless it has the row.
+    async fn report(&self, queue: &mut Snapshot) -> Result<(), StoreError> {
+        if let Some(first) = queue.tickets.iter().find(|ticket| ticket.deadline > queue.now) {
+            let owner = self.rows.owner(&queue.key).await?.unwrap_or_default();
+            queue.withheld_above =
+                (!owner.starts_with(&Mark::prefix(first.id))).then_some(Token::new(0));
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Store for WithRows {
+    fn profile(&self) -> Profile {
+        let mut profile = self.queues.profile();
+        (profile.exclusive_only, profile.hand_over) = (true, false);
+        profile.tidy_every = Some(TIDY_EVERY);
+        profile
+    }
+
+    async fn apply(&self, batch: &Batch) -> Result<Vec<Reply>, StoreError> {
+        Ok(join_all(batch.keys.iter().map(|key| self.apply_key(batch, key))).await)
+    }
+
+    async fn queue(&self, key: &str) -> Result<Snapshot, StoreError> {
+        let mut queue = self.queues.queue(key).await?;
+        self.report(&mut queue).await?;
+        Ok(queue)
+    }
+
+    async fn queues(&self, prefix: &str) -> Result<Vec<Snapshot>, StoreError> {
+        let mut queues = self.queues.queues(prefix).await?;
+        for some in queues.chunks_mut(ROWS_READ_AT_ONCE) {
+            try_join_all(some.iter_mut().map(|queue| self.report(queue))).await?;
+        }
+        Ok(queues)
+    }
+
+    /// Forgets tickets whose leave never got through. Their rows have expired.
+    async fn tidy(&self) -> Result<(), StoreError> {
+        let mut claims = self.claims.lock();
+        claims.retain(|_, claim| claim.used.elapsed() < claim.mark.lease + TIDY_EVERY);
+        claims.shrink_to_fit();
+        Ok(())
+    }
+}

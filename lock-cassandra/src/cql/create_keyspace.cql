@@ -1,0 +1,2 @@
+CREATE KEYSPACE IF NOT EXISTS {keyspace}
+    WITH replication = {'class': 'NetworkTopologyStrategy', {replication}};

@@ -1,0 +1,1 @@
+SELECT key FROM system.local WHERE key = 'local'

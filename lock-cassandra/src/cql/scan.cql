@@ -1,0 +1,1 @@
+SELECT key, version, state, toUnixTimestamp(now()) FROM {table}

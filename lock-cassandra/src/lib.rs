@@ -1,0 +1,87 @@
+//! fairlock's Cassandra backend: each key's queue in one cell, changed by lightweight transactions.
+//!
+//! ```no_run
+//! use lock_cassandra::CassandraLocks;
+//! use lock_core::prelude::*;
+//!
+//! # async fn example() -> Result<(), lock_core::Error> {
+//! let locks = CassandraLocks::connect("cassandra://app:secret@db1,db2/shop").await?;
+//! let guard = locks.lock("schema").await?;
+//! # Ok(())
+//! # }
+//! ```
+
+mod cassandra_sync;
+mod config;
+mod endpoint;
+mod failure;
+mod link;
+mod reply;
+mod schema;
+mod table;
+mod tls;
+
+use std::sync::Arc;
+
+use cassandra_sync::WithRows;
+pub use config::CassandraConfig;
+use link::Link;
+use lock_core::{
+    Forward, Result,
+    engine::{Engine, Setup, TokioHost},
+    store::Cas,
+};
+pub use schema::{Create, Replication};
+pub use scylla;
+use scylla::client::session::Session;
+use table::Table;
+
+/// A client of the locks in one Cassandra table.
+#[derive(Clone, Debug)]
+pub struct CassandraLocks(Engine);
+
+impl CassandraLocks {
+    /// Connects to a `cassandra://` or `scylla://` URL. See [`CassandraConfig::from_url`] for its
+    /// options.
+    pub async fn connect(url: &str) -> Result<Self> {
+        Self::open(CassandraConfig::from_url(url)?).await
+    }
+
+    /// Uses the application's session, and the table `fairlock` in `keyspace`. See
+    /// [`CassandraConfig::from_session`].
+    pub async fn from_session(session: Arc<Session>, keyspace: &str) -> Result<Self> {
+        Self::open(CassandraConfig::from_session(session, keyspace)?).await
+    }
+
+    /// Connects, and creates what is missing if the configuration asks for that.
+    ///
+    /// # Errors
+    /// [`Error::Store`](lock_core::Error::Store) if no node can be reached within ten seconds, if
+    /// the login is refused, or if the table is missing. That error has the statement to run.
+    ///
+    /// # Panics
+    /// Outside a tokio runtime.
+    pub async fn open(config: CassandraConfig) -> Result<Self> {
+        let runtime = TokioHost::current().expect("CassandraLocks needs a tokio runtime");
+        let (near, far) = tokio::try_join!(Link::open(&config), Link::open_background(&config))?;
+        let table = Table::prepare(near.clone(), &config).await?;
+        let background = Cas::new(table.through(far.clone()));
+        let foreground = background.beside(table);
+        let setup = match &config.cassandra_sync {
+            None => Setup::new(background).foreground(foreground, runtime),
+            Some(rows) => {
+                let foreground = WithRows::prepare(foreground, near, rows, &config).await?;
+                Setup::new(foreground.beside(background, far)).foreground(foreground, runtime)
+            }
+        };
+        Ok(Self(setup.start()))
+    }
+}
+
+impl Forward for CassandraLocks {
+    type Target = Engine;
+
+    fn target(&self) -> &Engine {
+        &self.0
+    }
+}

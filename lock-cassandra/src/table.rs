@@ -1,0 +1,133 @@
+//! The lock table, as a compare-and-set store.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::TryStreamExt;
+use lock_core::{
+    Error, StoreError, async_trait,
+    store::{CasStore, Profile, Read, Record, Swap},
+};
+use scylla::statement::prepared::PreparedStatement;
+
+use crate::{CassandraConfig, Create, failure, link::Link, reply};
+
+/// A contended write can take most of this.
+const SHORTEST_LEASE: Duration = Duration::from_secs(1);
+/// The server's own timeout for a write.
+const SLOW_ANSWER: Duration = Duration::from_secs(2);
+/// The server reports its time rounded down to this.
+const CLOCK_STEP: Duration = Duration::from_millis(1);
+const SCAN_PAGE_ROWS: i32 = 500;
+
+#[derive(Clone)]
+pub(crate) struct Table {
+    link: Arc<Link>,
+    clock_skew: Duration,
+    read: PreparedStatement,
+    swap: PreparedStatement,
+    scan: PreparedStatement,
+}
+
+impl Table {
+    /// No schema statement is sent unless the table is missing and creating it was asked for.
+    pub async fn prepare(link: Arc<Link>, config: &CassandraConfig) -> Result<Self, Error> {
+        check_datacenter(&link, config)?;
+        let mut table = Self::try_prepare(&link, config).await;
+        if table.as_ref().is_err_and(failure::is_about_schema) && config.create != Create::Nothing {
+            for statement in config.table.ddl(&config.create) {
+                let created = link.session().query_unpaged(statement, ()).await;
+                created.map_err(failure::of_statement)?;
+            }
+            table = Self::try_prepare(&link, config).await;
+        }
+        table.map_err(|error| match failure::is_about_schema(&error) {
+            false => error.into(),
+            true => Error::from(StoreError::permanent(format!(
+                "the lock table {} is missing or is not fairlock's ({error}). Add `create=table` or \
+                 `create=keyspace&replication=3` to the URL, or run: {}",
+                config.table,
+                config.ddl().trim_end(),
+            ))),
+        })
+    }
+
+    async fn try_prepare(link: &Arc<Link>, config: &CassandraConfig) -> Result<Self, StoreError> {
+        let prepare = |cql| link.prepare(config.table.fill(cql));
+        let (read, swap, mut scan) = tokio::try_join!(
+            prepare(include_str!("cql/read.cql")),
+            prepare(include_str!("cql/swap.cql")),
+            prepare(include_str!("cql/scan.cql")),
+        )?;
+        scan.set_page_size(SCAN_PAGE_ROWS);
+        Ok(Self { link: link.clone(), clock_skew: config.clock_skew, read, swap, scan })
+    }
+
+    /// The same table, through another link.
+    pub fn through(&self, link: Arc<Link>) -> Self {
+        Self { link, ..self.clone() }
+    }
+}
+
+fn check_datacenter(link: &Link, config: &CassandraConfig) -> Result<(), Error> {
+    let Some(asked) = &config.local_datacenter else { return Ok(()) };
+    let cluster = link.session().get_cluster_state();
+    let known: std::collections::BTreeSet<_> =
+        cluster.get_nodes_info().iter().filter_map(|node| node.datacenter.as_ref()).collect();
+    if known.contains(asked) {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!("`local_datacenter` is {asked:?}, but the cluster has {known:?}")))
+}
+
+/// A TTL that lasts for at least `duration`. The server counts from the start of the present
+/// second, so one more is added.
+pub(crate) fn ttl(duration: Duration) -> i32 {
+    i32::try_from(duration.as_millis().div_ceil(1000) + 1).unwrap_or(i32::MAX)
+}
+
+fn read(version: Option<i64>, state: Option<Vec<u8>>, millis: i64) -> Read {
+    let now = u64::try_from(millis).unwrap_or_default().saturating_mul(1000);
+    Read { now, record: reply::record(version, state) }
+}
+
+#[async_trait]
+impl CasStore for Table {
+    fn adjust(&self, profile: &mut Profile) {
+        profile.leases = SHORTEST_LEASE..=*profile.leases.end();
+        profile.slow_answer = SLOW_ANSWER;
+        profile.tidy_every = None;
+    }
+
+    fn clock_skew(&self) -> Duration {
+        self.clock_skew + CLOCK_STEP
+    }
+
+    async fn read(&self, key: &str) -> Result<Read, StoreError> {
+        let rows = self.link.read(&self.read, (key,)).await?;
+        let (version, state, now) = rows.first_row().map_err(StoreError::permanent)?;
+        Ok(read(version, state, now))
+    }
+
+    async fn compare_and_set(
+        &self,
+        key: &str,
+        expected: Option<i64>,
+        new: Option<&Record>,
+        keep_for: Duration,
+    ) -> Result<Swap, StoreError> {
+        let (version, state) = new.map(|new| (new.version, &new.state)).unzip();
+        self.link.write(&self.swap, (ttl(keep_for), version, state, key, expected)).await
+    }
+
+    /// Keys are hashed, so every row is read whatever the prefix.
+    async fn scan(&self, prefix: &str) -> Result<Vec<(String, Read)>, StoreError> {
+        let pages = self.link.session().execute_iter(self.scan.clone(), ()).await;
+        let rows = pages.map_err(StoreError::transient)?.rows_stream::<(String, _, _, _)>();
+        (rows.map_err(StoreError::permanent)?)
+            .try_filter(|(key, ..)| std::future::ready(key.starts_with(prefix)))
+            .map_ok(|(key, version, state, now)| (key, read(version, state, now)))
+            .map_err(StoreError::transient)
+            .try_collect()
+            .await
+    }
+}

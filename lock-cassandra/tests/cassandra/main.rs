@@ -1,0 +1,94 @@
+//! The conformance suite on one Cassandra node, in cassandra-sync mode, and on three nodes.
+
+mod cassandra_sync;
+mod contention;
+mod own;
+mod statements;
+mod wire;
+
+use std::{sync::Arc, time::Duration};
+
+use conformance_tests::{Need, Scale, Server, Suite};
+use lock_cassandra::{CassandraConfig, CassandraLocks, scylla::client::session::Session};
+use url::Url;
+
+const NODE: &str = "FAIRLOCK_CASSANDRA";
+const CLUSTER: &str = "FAIRLOCK_CASSANDRA_CLUSTER";
+
+fn url_of(stem: &str) -> Option<String> {
+    std::env::var(format!("{stem}_URL")).ok().filter(|url| !url.is_empty())
+}
+
+/// The single node's URL.
+fn node() -> Url {
+    url_of(NODE).expect("a URL").parse().expect("a valid URL")
+}
+
+/// The URL with more options, which override those that it has.
+fn with(url: impl AsRef<str>, options: &str) -> String {
+    let url = url.as_ref();
+    format!("{url}{}{options}", if url.contains('?') { '&' } else { '?' })
+}
+
+/// A session with the driver's defaults, as an application has.
+async fn session() -> Arc<Session> {
+    let config = CassandraConfig::from_url(node().as_str()).expect("a valid URL");
+    config.session().await.expect("a session")
+}
+
+async fn execute(session: &Session, cql: &str) {
+    session.query_unpaged(cql, ()).await.expect(cql);
+}
+
+fn server(stem: &str, options: &'static str, change: fn(&mut Scale)) -> Option<Server> {
+    let connect =
+        move |url: String| async move { CassandraLocks::connect(&with(url, options)).await };
+    let server = Server::from_env(stem, connect)?.scaled(|scale| {
+        scale.lease = Duration::from_secs(3);
+        scale.prompt = Duration::from_secs(3);
+        scale.overstay = Duration::from_millis(600);
+        scale.recovery = Duration::from_secs(10);
+        (scale.cycles, scale.sequences, scale.soak_grants) = (1000, 6, 20_000);
+    });
+    Some(server.scaled(change))
+}
+
+/// Creates the tables, which the cases must not all do at once.
+#[tokio::main(flavor = "current_thread")]
+async fn create_tables() {
+    for url in [NODE, CLUSTER].into_iter().filter_map(url_of) {
+        CassandraLocks::connect(&url).await.expect("the server can be used");
+    }
+    if url_of(NODE).is_some() {
+        execute(&*session().await, cassandra_sync::CREATE_TABLE).await;
+    }
+}
+
+fn main() {
+    if std::env::var_os("FAIRLOCK_WORKER").is_none() {
+        create_tables();
+    }
+    let single = Suite::optional("cassandra", server(NODE, "", |_| {}));
+    let single = statements::add_to(own::add_to(contention::add_to(single)));
+
+    let mixed = server(NODE, cassandra_sync::OPTION, |scale| {
+        // A dead holder's row lasts up to two seconds longer than its ticket.
+        scale.overstay += Duration::from_secs(2);
+        (scale.cycles, scale.soak_grants) = (300, 2000);
+    });
+    let mixed = mixed.map(|server| server.without(Need::Sharing).without(Need::Detaching));
+
+    let cluster = server(CLUSTER, "", |scale| {
+        scale.lease = Duration::from_secs(5);
+        (scale.prompt, scale.long_lease) = (Duration::from_secs(5), Duration::from_secs(30));
+        scale.cycles = 400;
+    });
+    // The driver learns the nodes' own addresses, and would go round a relay.
+    let cluster = cluster.map(|server| server.without(Need::Relay));
+
+    conformance_tests::run([
+        single,
+        cassandra_sync::add_to(Suite::optional("cassandra_sync", mixed)),
+        contention::add_to(Suite::optional("cluster", cluster)),
+    ]);
+}
