@@ -39,7 +39,7 @@ fn encrypt(
 
     use rustls::{
         ClientConfig, RootCertStore,
-        crypto::ring,
+        crypto::aws_lc_rs,
         pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     };
 
@@ -59,7 +59,7 @@ fn encrypt(
         None => rustls_native_certs::load_native_certs().certs,
     });
     // The provider is named, because the process's default may be unset or ambiguous.
-    let config = ClientConfig::builder_with_provider(Arc::new(ring::default_provider()))
+    let config = ClientConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()))
         .with_safe_default_protocol_versions()
         .map_err(invalid_url)?
         .with_root_certificates(roots);
