@@ -24,52 +24,30 @@ impl Connection {
     }
 }
 
-/// A connection in use. Unless it is given back it is closed, along with the idle ones to the same
-/// server, which are likely to be as dead.
-pub(crate) struct Loan<'a> {
-    pool: &'a Connections,
-    address: &'a ConnectionAddr,
-    connection: Option<Connection>,
-}
-
 impl Connections {
-    pub async fn lend<'a>(
-        &'a self,
+    /// The caller gives it back only if it has seen its call through.
+    pub async fn take(
+        &self,
         config: &RedisConfig,
-        address: &'a ConnectionAddr,
+        address: &ConnectionAddr,
         sentinel: bool,
-    ) -> RedisResult<Loan<'a>> {
-        let idle = self.0.lock().extract_if(.., |(to, _)| to == address).next();
-        let connection = match idle {
-            Some((_, connection)) => connection,
-            None => {
-                // Every caller has a deadline of its own.
-                let patient = AsyncConnectionConfig::new()
-                    .set_connection_timeout(None)
-                    .set_response_timeout(None);
-                let client = config.client(address, sentinel)?;
-                let driver = client.get_multiplexed_async_connection_with_config(&patient);
-                Connection { driver: Box::pin(driver).await?, primary: None }
-            }
-        };
-        Ok(Loan { pool: self, address, connection: Some(connection) })
-    }
-}
-
-impl Loan<'_> {
-    pub fn connection(&mut self) -> &mut Connection {
-        self.connection.as_mut().expect("a loan has its connection until it ends")
-    }
-
-    pub fn give_back(mut self) {
-        self.pool.0.lock().extend(self.connection.take().map(|idle| (self.address.clone(), idle)));
-    }
-}
-
-impl Drop for Loan<'_> {
-    fn drop(&mut self) {
-        if self.connection.is_some() {
-            self.pool.0.lock().retain(|(to, _)| to != self.address);
+    ) -> RedisResult<Connection> {
+        if let Some((_, idle)) = self.0.lock().extract_if(.., |(to, _)| to == address).next() {
+            return Ok(idle);
         }
+        // Every caller has a deadline of its own.
+        let patient =
+            AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        let client = config.client(address, sentinel)?;
+        let driver = Box::pin(client.get_multiplexed_async_connection_with_config(&patient));
+        Ok(Connection { driver: driver.await?, primary: None })
+    }
+
+    pub fn give_back(&self, address: &ConnectionAddr, connection: Connection) {
+        self.0.lock().push((address.clone(), connection));
+    }
+
+    pub fn close_idle(&self, address: &ConnectionAddr) {
+        self.0.lock().retain(|(to, _)| to != address);
     }
 }

@@ -29,9 +29,9 @@ pub(crate) async fn ask(
         questions.cmd("CLUSTER").arg("NODES");
         None
     };
-    let mut loan = connections.lend(config, at, sentinel.is_some()).await.map_err(failed)?;
-    let mut answers = loan.connection().send(&questions).await.map_err(failed)?.into_iter();
-    loan.give_back();
+    let mut connection = connections.take(config, at, sentinel.is_some()).await.map_err(failed)?;
+    let mut answers = connection.send(&questions).await.map_err(failed)?.into_iter();
+    connections.give_back(at, connection);
     let mut next = || answers.next().ok_or_else(unreadable)?.extract_error().map_err(failed);
 
     let Some(name) = sentinel else {

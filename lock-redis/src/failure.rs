@@ -35,7 +35,6 @@ pub(crate) fn explain(config: &RedisConfig, at: &ConnectionAddr, error: RedisErr
             format_duration(Duration::from_micros(detail.parse().unwrap_or_default())),
             format_duration(config.max_lease),
         )),
-        Some("READONLY") => replica(config, at),
         Some("NOAUTH" | "WRONGPASS" | "NOPERM" | "WRONGTYPE" | "ERR" | "DENIED")
             if !detail.contains("max number of clients") =>
         {

@@ -4,12 +4,12 @@ use std::{sync::Arc, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use futures_util::future::join_all;
 use lock_core::{StoreError, store::micros};
-use redis::{Cmd, Pipeline, RedisError, Value};
+use redis::{Cmd, ConnectionAddr, Pipeline, RedisError, Value};
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
     connections::Connections,
-    failure::{explain, unreadable},
+    failure::{explain, replica, unreadable},
     primary::Primary,
     scripts::Script,
     topology::{Map, Node, Topology},
@@ -44,12 +44,16 @@ pub(crate) struct Router {
     pub connections: Connections,
 }
 
-/// Doubts the map unless it is disarmed, which covers a call that is dropped for its silence.
-struct Doubt<'a>(Option<&'a Topology>);
+/// Acts on a visit that fails, or is dropped for its silence: the map may be out of date, and the
+/// server's other connections are likely to be as dead.
+struct Doubt<'a>(Option<(&'a Router, &'a ConnectionAddr)>);
 
 impl Drop for Doubt<'_> {
     fn drop(&mut self) {
-        self.0.inspect(|topology| topology.doubt());
+        if let Some((router, at)) = self.0 {
+            router.topology.doubt();
+            router.connections.close_idle(at);
+        }
     }
 }
 
@@ -143,12 +147,11 @@ impl Router {
     ) -> Result<Vec<Value>, StoreError> {
         let (config, at) = (&self.topology.config, &node.address);
         let failed = |error| explain(config, at, error);
-        let mut doubt = Doubt(Some(&self.topology));
-        let mut loan = self.connections.lend(config, at, false).await.map_err(failed)?;
-        let connection = loan.connection();
+        let mut doubt = Doubt(Some((self, at)));
+        let mut connection = self.connections.take(config, at, false).await.map_err(failed)?;
         let primary = match connection.primary {
             Some(primary) => primary,
-            None => Box::pin(Primary::inspect(connection, config, at)).await?,
+            None => Box::pin(Primary::inspect(&mut connection, config, at)).await?,
         };
         connection.primary = Some(primary);
 
@@ -169,33 +172,19 @@ impl Router {
 
         let waited = values.pop_if(|_| quorum > 0);
         values.retain(|value| !matches!(value, Value::Okay));
-        let demoted =
-            |value: &Value| matches!(value, Value::ServerError(e) if e.code() == "READONLY");
-        if values.iter().any(demoted) {
+        if values
+            .iter()
+            .any(|value| matches!(value, Value::ServerError(e) if e.code() == "READONLY"))
+        {
             // The connection goes, because the server's name may lead elsewhere by now.
-            return Ok(values);
+            return Err(replica(config, at));
         }
-        let applied = values.iter().any(|value| matches!(value, Value::BulkString(_)));
-        match waited.filter(|_| applied) {
-            None => {}
-            Some(Value::Int(count)) if count >= quorum as i64 => {}
-            Some(Value::Int(count)) => {
-                loan.give_back();
-                return Err(StoreError::transient(format!(
-                    "Redis at {at} may have been replaced: {count} of its {} replicas acknowledged \
-                     the write, and {quorum} must",
-                    node.replicas
-                )));
-            }
-            // A server that is demoted ends its WAITs with an error.
-            Some(other) => {
-                return Err(StoreError::transient(format!(
-                    "Redis at {at} failed a WAIT: {other:?}"
-                )));
-            }
-        }
-        loan.give_back();
+        self.connections.give_back(at, connection);
         doubt.0 = None;
+        let applied = values.iter().any(|value| matches!(value, Value::BulkString(_)));
+        if let Some(waited) = waited.filter(|_| applied) {
+            check_quorum(node, waited).inspect_err(|_| self.topology.doubt())?;
+        }
         Ok(values)
     }
 
@@ -219,4 +208,20 @@ impl Router {
         command.arg("2").arg(&shard.names).arg(known).arg(&call.input).arg("\0").arg(&call.keys);
         command
     }
+}
+
+fn check_quorum(node: &Node, waited: Value) -> Result<(), StoreError> {
+    let Node { address, replicas, .. } = node;
+    let problem = match redis::from_redis_value::<usize>(waited.clone()) {
+        Ok(count) if count >= node.quorum() => return Ok(()),
+        Ok(count) => format!(
+            "{count} of its {replicas} replicas acknowledged the write, and {} must",
+            node.quorum()
+        ),
+        // A server that is demoted ends its WAITs with an error, as does one that forbids them.
+        Err(_) => format!("WAIT gave {waited:?}"),
+    };
+    Err(StoreError::transient(format!(
+        "Redis at {address} cannot show that it is still the primary: {problem}"
+    )))
 }

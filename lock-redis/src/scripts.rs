@@ -23,6 +23,6 @@ macro_rules! script {
     };
 }
 
-script!(APPLY: "ops.lua", "lone.lua", "queue.lua", "apply.lua");
+script!(APPLY: "ops.lua", "line.lua", "queue.lua", "apply.lua");
 script!(READ: "read.lua");
 script!(SCAN: "scan.lua");

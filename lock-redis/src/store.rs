@@ -105,7 +105,7 @@ fn plain_call<'a>(
     Call { script, shard, keys, input, durable: false }
 }
 
-fn apply_call<'a>(client: ClientId, shard: usize, keys: &[&'a KeyOps]) -> Call<'a> {
+pub(crate) fn apply_call<'a>(client: ClientId, shard: usize, keys: &[&'a KeyOps]) -> Call<'a> {
     let mut ops = keys.iter().flat_map(|key| &key.ops);
     Call {
         script: &APPLY,

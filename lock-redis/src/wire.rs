@@ -30,9 +30,11 @@ fn push_text(input: &mut Vec<u8>, parts: &[&[u8]]) {
 
 /// The input of `apply.lua`.
 pub(crate) fn operations(client: ClientId, keys: &[&KeyOps]) -> Vec<u8> {
-    let has_join = keys.iter().flat_map(|key| &key.ops).any(|op| matches!(op, Op::Join(_)));
+    let ops = || keys.iter().flat_map(|key| &key.ops);
+    let refusable = ops().any(|op| matches!(op, Op::Join(_)))
+        && !ops().any(|op| matches!(op, Op::Renew { .. }));
     let mut input = Vec::with_capacity(32 + 128 * keys.len());
-    input.push(has_join.into());
+    input.push(refusable.into());
     input.extend(client.0.to_be_bytes());
     input.extend(number(limits::QUEUE_TICKETS as u64));
     for key in keys {

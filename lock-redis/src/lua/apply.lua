@@ -2,7 +2,7 @@
 
 -- A server at its memory limit lets a script write only if its first write is a removal. Renewals
 -- and leaves must get through even then.
-if has_join == 0 then
+if refusable == 0 then
   call('HDEL', locks, '')
 end
 
@@ -13,8 +13,8 @@ for n = 4, #ARGV do
   local count, first_op = decode('>I2', input, at)
   local new_value
   at = nil
-  if not withheld then
-    at, new_value = apply_to_lone(value, first_op, count)
+  if count > 0 and not withheld and (not value or value:byte() == IS_LINE) then
+    at, new_value = apply_to_line(value or '', first_op, count)
   end
   if not at then
     at, new_value = apply_to_queue(key, value, first_op, count)
@@ -35,7 +35,7 @@ end
 
 for _, wakeup in ipairs(wakeups) do
   local news, body, id, token = unpack(wakeup)
-  local channel = string.format('%s:wake:%08x%08x', locks:match('^(.*):{'), decode('>I4I4', body))
+  local channel = string.format('%s:wake:%08x%08x', locks:match('^(.-):{'), decode('>I4I4', body))
   local hex = string.format('%08x%08x%08x%08x', decode('>I4I4I4I4', id))
   -- The user may have no right to publish, and a wake-up only saves time.
   redis.pcall('PUBLISH', channel, string.format('%s %s %.0f', news, hex, token))

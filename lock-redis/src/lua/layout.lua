@@ -3,7 +3,7 @@
 -- `locks` is a hash, in which no key has a NUL:
 --   \0            the shard's RECORD
 --   \0 tidied     when a client last began to tidy it
---   KEY           a LONE ticket and its body, or the header of a QUEUE
+--   KEY           a line, which is an ENTRY and a body for each ticket, or the header of a QUEUE
 --   KEY \0 ID     a queue's TICKET and its body
 -- `index` is a sorted set, in byte order, with two members for each ticket of a queue:
 --   KEY \0 o TOKEN ID
@@ -18,14 +18,27 @@ local VERSION = 1
 -- version, max lease, last token, end of the wait, time of the last check, replication id, run id,
 -- replicas
 local RECORD = '>Bddddddd'
--- A lone ticket is granted, is not revoked and has no minimum hold.
-local IS_LONE, IS_QUEUE = 1, 2
--- kind, deadline, token, joined, id
-local LONE = '>Bdddc16'
+-- A line has one ticket of any weight or a few exclusive ones, none revoked or with a minimum hold.
+local IS_LINE, IS_QUEUE = 1, 2
+-- kind, deadline, token, joined, id, length of the body
+local ENTRY, FIRST_BODY = '>Bdddc16I2', 44
 -- kind, a time that no deadline is before, capacity, tickets, holders, their weight, the last token
--- granted, the last token issued
-local QUEUE = '>Bddddddd'
+-- granted, the last token issued, until when a renamed ticket may end sooner than waiters were told
+local QUEUE = '>Bdddddddd'
 -- token, deadline, joined, end of the minimum hold, revoked
 local TICKET = '>ddddB'
 -- client, weight, capacity; the label follows
 local BODY = '>c8I4I4'
+
+local function tickets_in(line)
+  local tickets, at = {}, 1
+  while at < #line do
+    local _, deadline, token, joined, id, length, body_at = decode(ENTRY, line, at)
+    at = body_at + length
+    tickets[#tickets + 1] = {
+      id = id, token = token, deadline = deadline, joined = joined, kept = 0, revoked = 0,
+      body = line:sub(body_at, at - 1),
+    }
+  end
+  return tickets
+end

@@ -3,7 +3,7 @@
 local function apply_to_queue(key, value, at, count)
   local by_id, by_token, by_deadline = key .. '\0', key .. '\0o', key .. '\0d'
   local sweep_at, capacity, tickets, holders, used, granted_to, last = 0, 0, 0, 0, 0, 0, 0
-  local deadline_moved_closer, joined_empty = false, nil
+  local unannounced_until, moved, joined_empty = 0, false, nil
   -- The tickets that this call has met, by id.
   local met = {}
 
@@ -50,7 +50,7 @@ local function apply_to_queue(key, value, at, count)
   local function take(ticket)
     call('HDEL', locks, by_id .. ticket.id)
     call('ZREM', index, members(ticket))
-    met[ticket.id], tickets = false, tickets - 1
+    met[ticket.id], tickets, moved = false, tickets - 1, true
   end
 
   local function remove(ticket)
@@ -123,7 +123,7 @@ local function apply_to_queue(key, value, at, count)
   end
 
   local function rename(ticket, id, deadline)
-    deadline_moved_closer = deadline_moved_closer or deadline < sweep_at
+    unannounced_until = math.max(unannounced_until, deadline)
     take(ticket)
     ticket.id, ticket.deadline, ticket.body = id, deadline, client .. ticket.body:sub(9)
     put(ticket)
@@ -228,15 +228,15 @@ local function apply_to_queue(key, value, at, count)
   end
 
   if value and value:byte() == IS_QUEUE then
-    sweep_at, capacity, tickets, holders, used, granted_to, last = select(2, decode(QUEUE, value))
+    sweep_at, capacity, tickets, holders, used, granted_to, last, unannounced_until =
+      select(2, decode(QUEUE, value))
   elseif value then
-    local _, deadline, token, joined, id, body_at = decode(LONE, value)
-    put({
-      id = id, token = token, deadline = deadline, joined = joined, kept = 0, revoked = 0,
-      body = value:sub(body_at),
-    })
-    used, capacity = select(2, decode(BODY, value, body_at))
-    holders, granted_to, last = 1, token, token
+    local line = tickets_in(value)
+    for _, ticket in ipairs(line) do
+      put(ticket)
+    end
+    used, capacity = select(2, decode(BODY, line[1].body))
+    holders, granted_to, last = 1, line[1].token, line[#line].token
   end
   if tickets > 0 and sweep_at <= now then
     sweep()
@@ -246,7 +246,7 @@ local function apply_to_queue(key, value, at, count)
     outcomes[n] = { apply() }
   end
   grant()
-  local next_in_line = deadline_moved_closer and first_waiter()
+  local next_in_line = moved and unannounced_until > now and first_waiter()
   if next_in_line then
     wake('recheck', next_in_line)
   end
@@ -258,8 +258,8 @@ local function apply_to_queue(key, value, at, count)
   local t = joined_empty
   if t and tickets == 1 and holders == 1 and t.kept == 0 and t.revoked == 0 then
     take(t)
-    return at, encode(LONE, IS_LONE, t.deadline, t.token, t.joined, t.id) .. t.body
+    return at, encode(ENTRY, IS_LINE, t.deadline, t.token, t.joined, t.id, #t.body) .. t.body
   end
-  return at, tickets > 0
-    and encode(QUEUE, IS_QUEUE, sweep_at, capacity, tickets, holders, used, granted_to, last)
+  return at, tickets > 0 and encode(
+    QUEUE, IS_QUEUE, sweep_at, capacity, tickets, holders, used, granted_to, last, unannounced_until)
 end

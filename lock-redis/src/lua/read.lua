@@ -8,10 +8,12 @@ for n = 4, #ARGV do
   local key, value = ARGV[n], values[n - 2]
   if not value then
     reply[#reply + 1] = encode('>d', 0)
-  elseif value:byte() == IS_LONE then
-    local _, deadline, token, joined, id, body_at = decode(LONE, value)
-    reply[#reply + 1] = encode('>d', 1)
-    add(id, encode(TICKET, token, deadline, joined, 0, 0), value:sub(body_at))
+  elseif value:byte() == IS_LINE then
+    local line = tickets_in(value)
+    reply[#reply + 1] = encode('>d', #line)
+    for _, t in ipairs(line) do
+      add(t.id, encode(TICKET, t.token, t.deadline, t.joined, t.kept, t.revoked), t.body)
+    end
   else
     local members = call('ZRANGEBYLEX', index, '[' .. key .. '\0o', '(' .. key .. '\0p')
     local fixed = struct.size(TICKET)

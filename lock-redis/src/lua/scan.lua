@@ -1,7 +1,7 @@
 -- One step of a scan for keys. Replies with the next cursor and the keys, each after its length.
 --
 -- The input is the cursor, a pause and a prefix. With a pause the scan is for tidying: it gives only
--- keys that may have an expired ticket, and none if another client began so recently.
+-- keys that may be abandoned, and none if another client began so recently.
 local cursor, pause, prefix = decode('>I2c0dI2c0', input)
 
 local function add(text)

@@ -20,6 +20,9 @@ if values[1] then
   if stored_lease ~= max_lease then
     return redis.error_reply(string.format('FAIRLOCKLEASE %.0f', stored_lease))
   end
+else
+  -- Someone may have deleted the hash alone.
+  call('UNLINK', index)
 end
 
 local function record()

@@ -35,7 +35,7 @@ pub async fn a_restricted_user_can_lock(case: Case, stem: &str) {
 pub async fn mistakes_are_named(_: Case, stem: &str) {
     let host = format!("127.0.0.1:{}", first_port(stem));
     for (url, words) in [
-        (format!("redis://:hunter2@{host}"), "authentication"),
+        (format!("redis://:hunter2@{host}"), "WRONGPASS"),
         (format!("redis://{host}"), "NOAUTH"),
         (format!("redis+cluster://:fairlock@{host}"), "cluster support disabled"),
         (format!("redis+cluster://:hunter2@{host}/1"), "only database 0"),
