@@ -17,8 +17,10 @@ use crate::{StoreError, engine::Host};
 
 const NARROWEST: Duration = Duration::from_millis(1);
 const WIDEST: Duration = Duration::from_secs(5);
-/// A write that takes this long has met a crowd.
+/// A write has met a crowd if it takes this long, plus the time of `SLOW_READS` reads. The reads
+/// allow for a store that is far away or overloaded.
 const SLOW: Duration = Duration::from_millis(200);
+const SLOW_READS: u32 = 16;
 /// How often a pausing client looks whether its turn has come.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// What part of the window a holder uses. Shared holders must still fall out of step.
@@ -109,7 +111,7 @@ impl<'a> Contest<'a> {
     /// The write was refused.
     pub fn lose(&mut self) {
         // A quick refusal met no crowd, and its record is fresher than any that a read would give.
-        self.hurried = self.end_write() < SLOW / 2 && !self.hurried;
+        self.hurried = self.end_write() < 0.5 && !self.hurried;
         if !self.hurried {
             self.start_pause();
         }
@@ -123,14 +125,16 @@ impl<'a> Contest<'a> {
         }
     }
 
-    /// Sets the window by how long the failed write took, and gives that time.
-    fn end_write(&mut self) -> Duration {
+    /// Sets the window by how long the failed write took, and gives that as a share of a slow one.
+    fn end_write(&mut self) -> f64 {
         let took = self.writing_since.take().map(|since| self.host.now().saturating_sub(since));
         let took = took.unwrap_or_default().min(WIDEST);
-        let window = took.mul_f64(2.0 + took.div_duration_f64(SLOW));
+        let read = self.memory.lock().reading.map(|read| read.received.saturating_sub(read.sent));
+        let slowness = took.div_duration_f64(SLOW + read.unwrap_or_default() * SLOW_READS);
+        let window = took.mul_f64(2.0 + slowness);
         let widest = WIDEST.min(self.patience.saturating_add(self.patience / 4));
         self.backoff.window = window.max(self.backoff.window / 2).max(NARROWEST).min(widest);
-        took
+        slowness
     }
 
     fn start_pause(&mut self) {
