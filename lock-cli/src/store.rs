@@ -1,5 +1,7 @@
 //! The store that the user named.
 
+#[cfg(feature = "cassandra")]
+use fairlock::cassandra::{CassandraConfig, CassandraLocks};
 use fairlock::{DistributedLock, Locks};
 
 use crate::{failure::Failure, output};
@@ -36,15 +38,34 @@ impl Store {
         match self.backend {
             #[cfg(feature = "postgres")]
             "postgres" => Ok(fairlock::postgres::PostgresConfig::from_url(&self.url)?.ddl()),
+            #[cfg(feature = "redis")]
+            "redis" => {
+                fairlock::redis::RedisConfig::from_url(&self.url).map(drop)?;
+                output::say("Redis needs no schema");
+                Ok(String::new())
+            }
+            #[cfg(feature = "cassandra")]
+            "cassandra" => Ok(self.cassandra()?.ddl()),
             feature => Err(Failure::usage(format!(
                 "this URL needs the cargo feature `{feature}`, which this build lacks"
             ))),
         }
     }
 
-    /// Connecting creates a schema that is missing, and checks one that is there.
+    /// Creates a schema that is missing, and checks one that is there.
     pub async fn init(&self) -> Result<(), Failure> {
-        self.connect().await?.close().await?;
+        let locks = match self.backend {
+            #[cfg(feature = "cassandra")]
+            "cassandra" => Locks::new(CassandraLocks::open(self.cassandra()?).await?),
+            // These create what they need whenever they connect.
+            _ => self.connect().await?,
+        };
+        locks.close().await?;
         output::print(format!("the {} store is ready\n", self.backend))
+    }
+
+    #[cfg(feature = "cassandra")]
+    fn cassandra(&self) -> fairlock::Result<CassandraConfig> {
+        CassandraConfig::from_url(&self.url).map(CassandraConfig::create_missing)
     }
 }

@@ -64,4 +64,9 @@ pub fn schemas_are_printed_without_a_server(scene: &Scene) {
         };
     };
     check(cfg!(feature = "postgres"), "postgres://db/app?schema=ops", "EXISTS \"ops\"");
+    check(cfg!(feature = "cassandra"), "cassandra://db/shop?table=turns", "turns");
+    if cfg!(feature = "redis") {
+        let ended = scene.run("fairlock init --print --url redis://cache").exits(0);
+        assert_eq!(ended.says("needs no schema").stdout, "");
+    }
 }

@@ -51,6 +51,16 @@ pub fn init_is_repeatable(scene: &Scene) {
     scene.run("fairlock run $KEY -- true").exits(0);
 }
 
+/// On Cassandra, where connecting creates nothing unless the URL asks for that.
+pub fn init_creates_a_table(scene: &Scene) {
+    let mut url = url::Url::parse(&scene.url).unwrap();
+    url.set_query(Some(&format!("table={}", scene.key.replace('-', "_"))));
+    let run = |command| scene.run(&format!("fairlock --url '{url}' {command}"));
+    run("run $KEY -- true").exits(69).says("CREATE TABLE");
+    run("init").exits(0);
+    run("run $KEY -- true").exits(0);
+}
+
 pub fn an_absent_store_is_not_busy(scene: &Scene) {
     let (relay, url) = relayed(scene);
     relay.cut();

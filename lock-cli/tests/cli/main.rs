@@ -11,6 +11,8 @@ mod scene;
 mod terminal;
 mod turns;
 
+use std::sync::{Arc, Once};
+
 use libtest_mimic::{Arguments, Trial};
 use scene::Scene;
 
@@ -55,22 +57,35 @@ fn main() {
         ],
     ];
 
-    let mut trials = Vec::from(serverless.map(|case| trial("offline", Some(String::new()), case)));
-    let servers =
-        [("postgres", cfg!(feature = "postgres"), [on_every_server, on_one_server].concat())];
-    for (server, built, cases) in servers {
-        let url = std::env::var(format!("FAIRLOCK_{}_URL", server.to_uppercase())).ok();
-        let url = url.filter(|url| built && !url.is_empty());
-        trials.extend(cases.concat().into_iter().map(|case| trial(server, url.clone(), case)));
-    }
-    libtest_mimic::run(&Arguments::from_args(), trials).exit();
+    let postgres = [on_every_server, on_one_server].concat().concat();
+    let cassandra = [on_every_server.concat(), cases![inspecting: init_creates_a_table].to_vec()];
+    let trials = [
+        suite("offline", Some(String::new()), serverless.to_vec()),
+        suite("postgres", url_of("POSTGRES", cfg!(feature = "postgres")), postgres),
+        suite("redis", url_of("REDIS", cfg!(feature = "redis")), on_every_server.concat()),
+        suite("cassandra", url_of("CASSANDRA", cfg!(feature = "cassandra")), cassandra.concat()),
+    ];
+    libtest_mimic::run(&Arguments::from_args(), trials.into_iter().flatten().collect()).exit();
 }
 
-fn trial(server: &str, url: Option<String>, (name, case): Case) -> Trial {
-    let ignored = url.is_none();
-    let run = move || {
-        case(&Scene::new(url.ok_or("the server's FAIRLOCK_*_URL is not set")?));
-        Ok(())
+fn url_of(server: &str, built: bool) -> Option<String> {
+    std::env::var(format!("FAIRLOCK_{server}_URL")).ok().filter(|url| built && !url.is_empty())
+}
+
+fn suite(server: &str, url: Option<String>, cases: Vec<Case>) -> Vec<Trial> {
+    let ready = Arc::new(Once::new());
+    let trial = |(name, case): Case| {
+        let (url, ready, ignored) = (url.clone(), ready.clone(), url.is_none());
+        let run = move || {
+            let scene = Scene::new(url.ok_or("the server's FAIRLOCK_*_URL is not set")?);
+            // A new Cassandra needs its table, and a new Redis withholds grants for a while.
+            if !scene.url.is_empty() {
+                ready.call_once(|| drop(scene.run("fairlock run $KEY -- true").exits(0)));
+            }
+            case(&scene);
+            Ok(())
+        };
+        Trial::test(format!("{server}::{name}"), run).with_ignored_flag(ignored)
     };
-    Trial::test(format!("{server}::{name}"), run).with_ignored_flag(ignored)
+    cases.into_iter().map(trial).collect()
 }
