@@ -77,9 +77,10 @@ impl Router {
         for round in 1..=ROUNDS {
             routes.sort_by_key(|route| route.node);
             let visits: Vec<&[Route]> = routes.chunk_by(|a, b| a.node == b.node).collect();
-            let replies = join_all(visits.iter().map(async |&routes| {
+            let (map, alone) = (&map, visits.len() == 1);
+            let replies = join_all(visits.iter().map(|&routes| async move {
                 let visit = self.visit(&map.primaries[routes[0].node], routes, calls, patience);
-                if visits.len() == 1 {
+                if alone {
                     return visit.await;
                 }
                 // One silent server must not cost the others' keys their answers.
@@ -97,7 +98,7 @@ impl Router {
                         }
                         Ok(Some(Value::ServerError(error))) => {
                             let error = RedisError::from(error);
-                            let next = self.reroute(&map, route, &error).filter(|_| round < ROUNDS);
+                            let next = self.reroute(map, route, &error).filter(|_| round < ROUNDS);
                             if let Some(next) = next {
                                 again.push(next);
                                 continue;

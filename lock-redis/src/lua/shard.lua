@@ -9,6 +9,13 @@ local time = call('TIME')
 local now = time[1] * 1e6 + time[2]
 local values = call('HMGET', locks, unpack(ARGV, 3))
 
+-- The index keeps an empty member, because while a slot migrates, Cluster refuses a call for which
+-- only one of the two exists.
+local function clear()
+  call('UNLINK', locks, index)
+  call('ZADD', index, '0', '')
+end
+
 local last_token, wait_ends, checked, replication_id, run_id, former_replicas = 0, 0, 0, 0, 0, 0
 if values[1] then
   local version, stored_lease = values[1]:byte()
@@ -21,8 +28,8 @@ if values[1] then
     return redis.error_reply(string.format('FAIRLOCKLEASE %.0f', stored_lease))
   end
 else
-  -- Someone may have deleted the hash alone.
-  call('UNLINK', index)
+  -- The shard is new, or someone has deleted the hash alone.
+  clear()
 end
 
 local function record()
@@ -77,7 +84,7 @@ elseif known_id ~= replication_id or now < checked or now > checked + 5000 then
       last_token = math.max(last_token, wait_ends)
       if wait_ends > now then
         -- What survived may have been released or resumed since, and must not come back to life.
-        call('UNLINK', locks, index)
+        clear()
         values = {}
       end
     end

@@ -95,7 +95,7 @@ async fn settle(locks: &RedisLocks) -> Result<()> {
     let run = std::process::id();
     let key_in = |shard| (0..).map(|n| format!("{run}/{n}")).find(|key| shard_of(key) == shard);
     try_join_all(
-        (0..64).filter_map(key_in).map(async |key| locks.lock(key).await?.release().await),
+        (0..64).filter_map(key_in).map(|key| async move { locks.lock(key).await?.release().await }),
     )
     .await?;
     Ok(())

@@ -1,10 +1,14 @@
 //! A replica takes over, with the former primary dead or only cut off.
 
+use std::time::Instant;
+
 use conformance_tests::{
     Case,
     faults::{self, Plan},
 };
+use futures_util::future::join_all;
 use lock_core::prelude::*;
+use lock_redis::redis::InfoDict;
 
 use crate::deployment::{Admin, Space, direct_url, fault, with_options};
 
@@ -16,8 +20,7 @@ pub async fn failovers_break_no_promise(case: Case, _: &str) {
 pub async fn a_cut_off_primary_confirms_nothing(case: Case, stem: &str) {
     let mut space = Space::new(&case, stem);
     let b = space.client().await;
-    let (_, port): (String, u16) =
-        Admin::of(stem).await.ask("SENTINEL GET-MASTER-ADDR-BY-NAME fairlock").await;
+    let port = primary_port(stem).await;
     space.url = with_options(&direct_url(port), &format!("{}&replicas=2", space.options));
     let guard = space.client().await.lock("key").await.expect("a grant");
     let successor = async {
@@ -29,4 +32,35 @@ pub async fn a_cut_off_primary_confirms_nothing(case: Case, stem: &str) {
     };
     let ((), (token, both_held)) = tokio::join!(fault(stem, "primary_is_cut_off"), successor);
     assert!(!both_held && token > guard.token());
+}
+
+/// Also prints what the acknowledgements cost.
+pub async fn only_a_configured_replica_is_waited_for(case: Case, stem: &str) {
+    let admin = Admin::at(primary_port(stem).await).await;
+    let waits =
+        async || admin.ask::<InfoDict>("INFO commandstats").await.get::<String>("cmdstat_wait");
+    for (tasks, cycles) in [(1, 2000), (256, 40)] {
+        for options in ["", "&replicas=0"] {
+            let mut space = Space::new(&case, stem);
+            space.url += options;
+            let (locks, before, started) = (space.client().await, waits().await, Instant::now());
+            let locks = &locks;
+            join_all((0..tasks).map(|task| async move {
+                for _ in 0..cycles {
+                    drop(locks.lock(task.to_string()).await.expect("a grant"));
+                }
+            }))
+            .await;
+            let rate = f64::from(tasks * cycles) / started.elapsed().as_secs_f64();
+            locks.close().await.expect("the leaves are sent");
+            let waited = waits().await != before;
+            println!("{tasks} tasks, acknowledged: {waited}, {rate:.0} cycles/s");
+            assert_eq!(waited, options.is_empty());
+        }
+    }
+}
+
+async fn primary_port(stem: &str) -> u16 {
+    let sentinel = Admin::of(stem).await;
+    sentinel.ask::<(String, u16)>("SENTINEL GET-MASTER-ADDR-BY-NAME fairlock").await.1
 }

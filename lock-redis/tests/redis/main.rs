@@ -52,7 +52,10 @@ fn standalone(name: &str, stem: &'static str) -> Suite {
     );
     #[cfg(feature = "tls")]
     let suite = own!(suite, stem, setup::tls_is_verified);
-    suite
+    match std::env::var_os("FAIRLOCK_SOAK") {
+        Some(_) => own!(suite, stem, size::a_hundred_thousand_keys_stay_held),
+        None => suite,
+    }
 }
 
 fn main() {
@@ -77,6 +80,7 @@ fn main() {
             SENTINEL,
             failover::failovers_break_no_promise,
             failover::a_cut_off_primary_confirms_nothing,
+            failover::only_a_configured_replica_is_waited_for,
         ),
     ]);
 }
