@@ -26,4 +26,6 @@ mod manual {
     struct Memory;
     #[doc = include_str!("../docs/postgres.md")]
     struct Postgres;
+    #[doc = include_str!("../docs/workflows.md")]
+    struct Workflows;
 }

@@ -136,8 +136,7 @@ impl WithRows {
     }
 
     async fn take(&self, key: &str, id: TicketId, claim: &Claim) -> Result<bool, StoreError> {
-        let tried_before = claim.stage != Stage::Queued;
-        if tried_before {
+        if claim.stage != Stage::Queued {
             self.advance(id, Stage::Tried);
         }
         match self.rows.owner(key).await? {
@@ -146,8 +145,9 @@ impl WithRows {
             Some(_) => self.rows.renew(key, &claim.mark).await,
             None => {
                 self.advance(id, Stage::Tried);
+                // What refused the insert may be our own row, from an earlier copy of it.
                 Ok(self.rows.insert(key, &claim.mark).await?
-                    || tried_before && self.rows.renew(key, &claim.mark).await?)
+                    || self.rows.renew(key, &claim.mark).await?)
             }
         }
     }

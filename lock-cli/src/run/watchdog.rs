@@ -7,9 +7,9 @@ use std::{
     io::{self, BufRead, BufReader, ErrorKind, Read, Write},
     os::{
         fd::{AsFd, OwnedFd},
-        unix::net::UnixStream,
+        unix::{net::UnixStream, process::CommandExt},
     },
-    process::{Child, Stdio},
+    process::{Child, Command, Stdio},
     time::Duration,
 };
 
@@ -31,6 +31,9 @@ pub struct Watchdog {
     process: Child,
     socket: UnixStream,
     acted: bool,
+    /// A shell that kills the group if its input ends without a line. It is another program, so it
+    /// survives a `kill -9 $(pidof fairlock)` that takes the watchdog along with its parent.
+    backstop: Child,
 }
 
 impl Watchdog {
@@ -43,7 +46,15 @@ impl Watchdog {
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .spawn()?;
-        Ok(Self { process, socket, acted: false })
+        let backstop = Command::new("/bin/sh")
+            .args(["-c", "trap '' HUP INT QUIT TERM; read -r line || kill -s KILL -- \"-$0\""])
+            .arg(group.as_raw_pid().to_string())
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?;
+        Ok(Self { process, socket, acted: false, backstop })
     }
 
     /// Replaces the deadline. Once the watchdog has sent TERM, KILL can only be brought forward.
@@ -63,6 +74,9 @@ impl Watchdog {
 
     /// Ends the watchdog without a last signal, as the id of an empty group may be given out again.
     pub fn dismiss(mut self) {
+        if let Some(mut input) = self.backstop.stdin.take() {
+            input.write_all(b"\n").ok();
+        }
         // One that is gone has been reaped, so that its own id is no longer ours to signal either.
         if self.has_acted().is_ok() && self.process.kill().is_ok() {
             self.process.wait().ok();

@@ -89,6 +89,15 @@ pub fn a_killed_watchdog(scene: &Scene) {
     stubborn.ends_first(false).wait().exits(71).says("the watchdog is gone");
 }
 
+/// As by `kill -9 $(pidof fairlock)`. Both are stopped first, so that neither can act for the other.
+pub fn kill_9_of_holder_and_watchdog(scene: &Scene) {
+    let stubborn = Stubborn::start(scene, "--lease 3s");
+    let holder = stubborn.holder.id();
+    let both = format!("{holder} $(pgrep -P {holder} -f internal-watchdog)");
+    scene.run(&format!("both=\"{both}\"; kill -STOP $both; kill -9 $both")).exits(0);
+    stubborn.ends_first(false);
+}
+
 pub fn a_stopped_holder(scene: &Scene) {
     let stubborn = Stubborn::start(scene, "--lease 3s");
     stubborn.holder.signal_group(Signal::STOP);

@@ -47,7 +47,7 @@ fn main() {
         ],
         &cases![ending:
             kill_9_at_the_first_step, kill_9_of_the_whole_job, a_killed_watchdog, a_stopped_holder,
-            a_short_outage_is_survived,
+            a_short_outage_is_survived, kill_9_of_holder_and_watchdog,
         ],
         &cases![inspecting: control_characters_are_escaped, closed_pipes, a_waiter_is_revoked],
         &cases![terminal:
