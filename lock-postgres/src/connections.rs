@@ -33,15 +33,11 @@ impl Connections {
         };
         let rows = sqlx::raw_sql(AssertSqlSafe(sql)).fetch_all(&mut connection).await;
         let rows = rows.map_err(Failure::from);
-        if rows
-            .as_ref()
-            .err()
-            .is_none_or(|failure| failure.is_lock_timeout() || failure.is_missing_schema())
-        {
-            self.idle.lock().push(connection);
-        } else {
+        match &rows {
+            Ok(_) => self.idle.lock().push(connection),
+            Err(failure) if failure.is_lock_timeout() => {}
             // Whatever broke this one, such as a restart, has most likely broken the others.
-            self.idle.lock().clear();
+            Err(_) => self.idle.lock().clear(),
         }
         rows
     }

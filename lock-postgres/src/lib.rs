@@ -27,7 +27,7 @@ pub use sqlx;
 use sqlx::PgPool;
 use store::PostgresStore;
 
-/// A client of the locks in one PostgreSQL schema. It opens at most seven connections.
+/// A client of the locks in one PostgreSQL schema. It opens at most eight connections.
 #[derive(Clone, Debug)]
 pub struct PostgresLocks(Engine);
 

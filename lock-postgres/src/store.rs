@@ -1,6 +1,9 @@
 //! Batches and reads.
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
 use lock_core::{
     BoxError, StoreError, Token, async_trait,
@@ -29,6 +32,8 @@ pub(crate) struct PostgresStore {
     errands: Semaphore,
     schema: Schema,
     listen: bool,
+    /// Whether the last batch left a ticket waiting.
+    contended: AtomicBool,
 }
 
 impl PostgresStore {
@@ -38,6 +43,7 @@ impl PostgresStore {
             errands: Semaphore::new(2),
             schema: config.schema.clone(),
             listen: config.listen,
+            contended: AtomicBool::new(false),
         }
     }
 
@@ -54,15 +60,23 @@ impl PostgresStore {
 
     /// Gives every outcome's numbers, as the text of an array.
     async fn call(&self, batch: &Batch, keys: &[&KeyOps]) -> Result<String, Failure> {
-        let mut ops = keys.iter().flat_map(|key| &key.ops);
-        let durable =
-            !ops.all(|op| matches!(op, Op::Check { .. } | Op::Leave { durable: false, .. }));
-        let mut sql = begin(batch.patience, durable);
+        let ops = || keys.iter().flat_map(|key| &key.ops);
+        let fleeting = |op: &Op| matches!(op, Op::Check { .. } | Op::Leave { durable: false, .. });
+        // Others may see a join or renewal before it is on disk, as only its sender relies on it.
+        // Committing first and flushing after keeps a hand-over, and the row, from waiting for that.
+        let flush_after = self.contended.load(Relaxed)
+            && !ops().all(fleeting)
+            && ops().all(|op| fleeting(op) || matches!(op, Op::Join(_) | Op::Renew { .. }));
+        let mut sql = begin(batch.patience, !flush_after && !ops().all(fleeting));
         if keys.len() > 1 {
             let millis = ROW_PATIENCE.min(batch.patience / 2).as_millis().max(1);
             sql += &format!("SET LOCAL lock_timeout = {millis};");
         }
         sql += &call::apply(&self.schema, batch.client, keys);
+        if flush_after {
+            let flush = self.schema.fill(include_str!("sql/flush.sql"));
+            sql = format!("BEGIN; {sql}; COMMIT; {flush}");
+        }
         let rows = self.connections.run(sql).await?;
         Ok(rows.first().ok_or(sqlx::Error::RowNotFound)?.try_get(0)?)
     }
@@ -149,6 +163,8 @@ impl Store for PostgresStore {
         let mut numbers = numbers.trim_matches(['{', '}']).split(',').map_while(|n| n.parse().ok());
         let read = |key: &&KeyOps| key.ops.iter().map(|_| Outcome::read(&mut numbers)).collect();
         let mut outcomes: Vec<Vec<Outcome>> = keys.iter().map(read).collect::<Result<_, _>>()?;
+        let waits = outcomes.iter().flatten().any(|outcome| matches!(outcome, Outcome::Waiting(_)));
+        self.contended.store(waits, Relaxed);
         let reply = |key: &KeyOps| match keys.binary_search_by_key(&&key.key, |key| &key.key) {
             Ok(index) => Ok(std::mem::take(&mut outcomes[index])),
             Err(_) => Err(StoreError::transient("another transaction has locked the key's row")),

@@ -8,6 +8,7 @@ use redis::{Cmd, ConnectionAddr, Pipeline, RedisError, Value};
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
+    config::Kind,
     connections::Connections,
     failure::{explain, replica, unreadable},
     primary::Primary,
@@ -172,7 +173,13 @@ impl Router {
         let mut values = connection.send(&commands).await.map_err(failed)?;
 
         let waited = values.pop_if(|_| quorum > 0);
-        values.retain(|value| !matches!(value, Value::Okay));
+        // Replies are matched by position. One that shifted would grant another shard's key.
+        let mut is_call =
+            routes.iter().flat_map(|route| route.asking.then_some(false).into_iter().chain([true]));
+        values.retain(|_| is_call.next().unwrap_or(true));
+        if values.len() != routes.len() {
+            return Err(unreadable());
+        }
         if values
             .iter()
             .any(|value| matches!(value, Value::ServerError(e) if e.code() == "READONLY"))
@@ -199,6 +206,7 @@ impl Router {
             primary.since,
             primary.replicas,
             shard.last_seen.load(Relaxed),
+            (matches!(config.kind, Kind::Sentinel { .. }) && config.replicas.is_none()).into(),
         ]);
         let bytes = call.input.len() + call.keys.iter().map(|key| key.len()).sum::<usize>();
         let mut command = Cmd::with_capacity(call.keys.len() + 8, bytes + 256);

@@ -32,7 +32,7 @@ fn push_text(input: &mut Vec<u8>, parts: &[&[u8]]) {
 pub(crate) fn operations(client: ClientId, keys: &[&KeyOps]) -> Vec<u8> {
     let ops = || keys.iter().flat_map(|key| &key.ops);
     let refusable = ops().any(|op| matches!(op, Op::Join(_)))
-        && !ops().any(|op| matches!(op, Op::Renew { .. }));
+        && !ops().any(|op| matches!(op, Op::Renew { .. } | Op::Leave { .. }));
     let mut input = Vec::with_capacity(32 + 128 * keys.len());
     input.push(refusable.into());
     input.extend(client.0.to_be_bytes());

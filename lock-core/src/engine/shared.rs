@@ -57,13 +57,14 @@ impl Shared {
 
     /// Runs one step of the state machine, and then whatever that step asked for.
     pub fn update<T>(&self, step: impl FnOnce(&mut State, Time) -> T) -> T {
-        let (output, mut ready) = self.step(step);
+        let (output, mut ready) = self.step(|| Time::ZERO + self.host.now(), step);
         while let Some((flight, batch)) = ready {
             let replies = self.apply(&*self.store, &batch).now_or_never();
             let replies = replies.unwrap_or_else(|| {
                 Err(StoreError::permanent("a store whose profile says immediate had to wait"))
             });
-            ready = self.step(|state, now| state.land(flight, replies, now)).1;
+            // No time to speak of has passed, and reading the clock is much of this path's cost.
+            ready = self.step(|| Time::ZERO, |state, now| state.land(flight, replies, now)).1;
         }
         output
     }
@@ -74,10 +75,14 @@ impl Shared {
     }
 
     /// Also gives the next batch, if the store is one that callers run in place.
-    fn step<T>(&self, step: impl FnOnce(&mut State, Time) -> T) -> (T, Option<(u64, Batch)>) {
+    fn step<T>(
+        &self,
+        clock: impl FnOnce() -> Time,
+        step: impl FnOnce(&mut State, Time) -> T,
+    ) -> (T, Option<(u64, Batch)>) {
         let mut state = self.state.lock();
         // Read under the mutex, so that no step acts on a time before one that a guard has seen.
-        let now = state.advance(Time::ZERO + self.host.now());
+        let now = state.advance(clock());
         let output = step(&mut state, now);
         let ready = if self.profile.immediate { state.take_off(Role::Work, now) } else { None };
         let Effects { wakers, events, senders, timer, milestone } = state.take_effects();

@@ -66,7 +66,20 @@ pub(super) fn start(shared: &Arc<Shared>, work_store: Arc<dyn Store>, work_host:
         spawn(shared, &Background, standby_timer(shared.clone()));
         return;
     }
-    spawn(shared, host, listen(shared.clone()));
+    // Wake-ups arrive on the caller's runtime, which saves a thread switch, until it first stalls.
+    let (near, far, store) = (shared.clone(), shared.clone(), work_store.clone());
+    spawn(shared, work_host, async move {
+        tokio::select! {
+            biased;
+            () = near.until(State::has_stalled) => {}
+            () = listen(&near, &*store) => {}
+        }
+    });
+    spawn(shared, host, async move {
+        far.until(State::has_stalled).await;
+        far.update(|state, now| state.set_pushed(false, now));
+        listen(&far, &*far.store).await;
+    });
     spawn(shared, host, Sender::new(shared, Role::Keep).run(shared.store.clone()));
     spawn(shared, work_host, Sender::new(shared, Role::Work).run(work_store));
 }
@@ -166,14 +179,14 @@ impl Drop for Sender {
     }
 }
 
-async fn listen(shared: Arc<Shared>) {
+async fn listen(shared: &Arc<Shared>, store: &dyn Store) {
     const FIRST_PAUSE: Duration = Duration::from_millis(10);
     const LONGEST_PAUSE: Duration = Duration::from_secs(2);
     shared.until(State::has_waited).await;
-    let wakeups = Wakeups::new(&shared);
+    let wakeups = Wakeups::new(shared);
     let mut pause = FIRST_PAUSE;
     loop {
-        let ended = shared.store.listen(shared.client, &wakeups).await;
+        let ended = store.listen(shared.client, &wakeups).await;
         let worked = shared.update(|state, now| state.set_pushed(false, now));
         let Err(error) = ended else { return };
         tracing::debug!(%error, "no wake-ups for now, so waiters poll");

@@ -52,6 +52,12 @@ CREATE TABLE {schema}.tickets (
 CREATE FUNCTION {schema}.micros() RETURNS bigint LANGUAGE sql VOLATILE
 AS $$ SELECT (pg_catalog.date_part('epoch', pg_catalog.clock_timestamp()) * 1e6)::bigint $$;
 
+-- Writes to the log and locks no row, so that a durable commit of it flushes every earlier commit.
+CREATE SEQUENCE {schema}.flushes;
+GRANT UPDATE ON SEQUENCE {schema}.flushes TO PUBLIC;
+CREATE FUNCTION {schema}.flush() RETURNS void LANGUAGE plpgsql SET search_path = {schema}, pg_temp
+AS $$ BEGIN PERFORM pg_catalog.setval('flushes', 1); END $$;
+
 -- Every ticket, wherever it is kept.
 CREATE VIEW {schema}.queues AS
 SELECT key, capacity, token, id, client, weight, joined, deadline, kept_until, revoked, label

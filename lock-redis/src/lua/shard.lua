@@ -2,8 +2,8 @@
 --
 -- ARGV[1] is what the client knows, ARGV[2] is the script's own input, ARGV[3] is the record's
 -- field, and the keys follow.
-local max_lease, waits, replicas, known_id, known_since, known_replicas, last_seen =
-  decode('>ddddddd', ARGV[1])
+local max_lease, waits, replicas, known_id, known_since, known_replicas, last_seen, by_sentinel =
+  decode('>dddddddd', ARGV[1])
 local input = ARGV[2]
 local time = call('TIME')
 local now = time[1] * 1e6 + time[2]
@@ -32,6 +32,17 @@ else
   clear()
 end
 
+-- A Sentinel that is cut off with the primary may have forgotten the replicas. Its count is lowered
+-- only while the former majority is here, and to no fewer than are here.
+if by_sentinel == 1 and replicas < former_replicas then
+  local online = select(2, call('INFO', 'replication'):gsub('state=online', ''))
+  if online < former_replicas / 2 or replicas < online then
+    return redis.error_reply(string.format(
+      'TRYAGAIN a Sentinel lists %d replicas where there were %d; if that is right, connect once with replicas=%d',
+      replicas, former_replicas, replicas))
+  end
+end
+
 local function record()
   return encode(
     RECORD, VERSION, max_lease, last_token, wait_ends, checked, replication_id, run_id, replicas)
@@ -57,12 +68,14 @@ elseif known_id ~= replication_id or now < checked or now > checked + 5000 then
 
     -- From `since` on, no other server has confirmed a lease.
     local since = now
-    if former_id == 0 then
-      -- It was never promoted. Its uptime may be overstated by a second.
+    local most_replicas = math.max(replicas, former_replicas)
+    if former_id == 0 and most_replicas < 2 then
+      -- A server can forget that it was promoted, but with so few replicas a former primary cannot
+      -- have gone on without it. Its uptime may be overstated by a second.
       since = math.min(now, now - (server:match('uptime_in_seconds:(%d+)') - 1) * 1e6)
     else
       -- The former primary goes on confirming until this many replicas have left it for this one.
-      local needed = math.floor(math.max(replicas, former_replicas) / 2)
+      local needed = math.floor(most_replicas / 2)
       if id == known_id and known_replicas >= needed then
         since = math.min(now, known_since)
       elseif select(2, replication:gsub('state=online', '')) < needed then
@@ -89,6 +102,8 @@ elseif known_id ~= replication_id or now < checked or now > checked + 5000 then
       end
     end
     replication_id, run_id, checked = id, run, now
+    -- The removal lets the write through on a server at its memory limit.
+    call('HDEL', locks, '')
     call('HSET', locks, '\0', record())
   end
   checked = now

@@ -94,7 +94,7 @@ impl State {
     }
 
     /// How many more batches `role` may have in flight.
-    fn room(&self, role: Role) -> usize {
+    pub(super) fn room(&self, role: Role) -> usize {
         self.profile.batches.saturating_sub(self.flights_by_role[role as usize])
     }
 
@@ -275,8 +275,15 @@ impl State {
 
     /// A sender's runtime has shut down.
     pub fn retire(&mut self, role: Role, now: Time) {
+        self.call_keeper(true);
+        self.abandon(|flight| flight.role == role, now);
+    }
+
+    /// The work sender has not come for what is ready: it is busy, or it has `stalled`.
+    pub(super) fn call_keeper(&mut self, stalled: bool) {
         self.keeper_helps = true;
         self.effects.senders[Role::Keep as usize] = true;
-        self.abandon(|flight| flight.role == role, now);
+        self.effects.milestone |= stalled && !self.has_stalled;
+        self.has_stalled |= stalled;
     }
 }

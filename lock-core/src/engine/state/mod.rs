@@ -83,6 +83,8 @@ pub(super) struct State {
     /// Whether wake-ups are arriving.
     pushed: bool,
     has_waited: bool,
+    /// Whether the work sender's runtime was found blocked or gone.
+    has_stalled: bool,
     untidy: bool,
     closed: bool,
     effects: Effects,
@@ -113,6 +115,7 @@ impl State {
             next_tick: Time::NEVER,
             awake_since: Time::ZERO,
             has_waited: false,
+            has_stalled: false,
             untidy: false,
             closed: false,
             effects: Effects::default(),
@@ -139,6 +142,10 @@ impl State {
 
     pub fn has_waited(&self) -> bool {
         self.has_waited
+    }
+
+    pub fn has_stalled(&self) -> bool {
+        self.has_stalled
     }
 
     pub fn has_leaves(&self) -> bool {

@@ -36,8 +36,7 @@ impl State {
         self.next_tick = Time::ZERO;
         self.abandon(|flight| flight.deadline <= now, now);
         if self.unattended_since.take_if(|since| *since + Self::UNATTENDED <= now).is_some() {
-            self.keeper_helps = true;
-            self.effects.senders[Role::Keep as usize] = true;
+            self.call_keeper(self.room(Role::Work) > 0);
         }
         for _ in 0..TICK_TIMERS {
             let Some(&(_, timer)) = self.timers.first().filter(|(due, _)| *due <= now) else {
