@@ -48,11 +48,12 @@ use_conda() {
 # port NAME: a free port below the ephemeral range, the same on every later call. The one 10000
 # above it is free too.
 port() {
+    [[ -d $dir ]] || fail "$dir is gone"
     while [[ ! -f $dir/$1.port ]]; do
         local candidate=$((12000 + RANDOM % 10000))
         if ! grep -qsE "$(printf ':(%04X|%04X) ' $candidate $((candidate + 10000)))" /proc/net/tcp /proc/net/tcp6 &&
             ! grep -qsx $candidate "$FAIRLOCK_SERVERS"/*/*.port; then
-            echo $candidate >"$dir/$1.port"
+            echo $candidate >"$dir/$1.port" || exit
         fi
     done
     cat "$dir/$1.port"

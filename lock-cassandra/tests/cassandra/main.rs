@@ -10,6 +10,7 @@ use std::{sync::Arc, time::Duration};
 
 use conformance_tests::{Need, Scale, Server, Suite};
 use lock_cassandra::{CassandraConfig, CassandraLocks, scylla::client::session::Session};
+use lock_core::prelude::*;
 use url::Url;
 
 const NODE: &str = "FAIRLOCK_CASSANDRA";
@@ -57,11 +58,23 @@ fn server(stem: &str, options: &'static str, change: fn(&mut Scale)) -> Option<S
 #[tokio::main(flavor = "current_thread")]
 async fn create_tables() {
     for url in [NODE, CLUSTER].into_iter().filter_map(url_of) {
-        CassandraLocks::connect(&url).await.expect("the server can be used");
+        warm_up(CassandraLocks::connect(&url).await.expect("the server can be used")).await;
     }
     if url_of(NODE).is_some() {
         execute(&*session().await, cassandra_sync::CREATE_TABLE).await;
     }
+}
+
+/// A JVM that has just started takes seconds over its first transactions, and the cases time theirs.
+async fn warm_up(locks: CassandraLocks) {
+    let cycles = async |task: u32| {
+        for _ in 0..500 {
+            let key = format!("warm-up/{}/{task}", std::process::id());
+            drop((locks.lock(&key).await, locks.status(&key).await));
+        }
+    };
+    let all = futures_util::future::join_all((0..16).map(cycles));
+    tokio::time::timeout(Duration::from_secs(20), all).await.ok();
 }
 
 fn main() {

@@ -92,7 +92,8 @@ impl Key {
         let pause = match waiting.place {
             // The next in line does not pause at first, as most holds are short.
             0 if still < 4_000 => 0,
-            place => u64::from(place) * 1_000 + still / 16,
+            // Far back it doubles with each poll, so that a crowd's reads leave room for its writes.
+            place => u64::from(place) * 1_000 + still * u64::from(place + 1) / 16,
         };
         Duration::from_micros(pause.min(500_000)).min(self.shortest_lease / 8)
     }
