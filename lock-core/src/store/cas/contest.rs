@@ -37,7 +37,8 @@ pub(super) enum Priority {
     /// Waiters' renewals alone, in a queue of this many clients. Those that joined together renew
     /// together, so they spread out before they collide.
     Upkeep(u32),
-    Request,
+    /// Anything else. In a crowd it stands back while the holder's renewal is overdue.
+    Request { holder_overdue: bool },
 }
 
 /// What carries over when a call is cut short.
@@ -94,9 +95,17 @@ impl<'a> Contest<'a> {
                 (RENEWAL_SLOT * (clients - FEW_CLIENTS)).min(self.patience * 3 / 4);
             self.start_pause();
         }
+        let stands_back = matches!(priority, Priority::Request { holder_overdue: true })
+            && self.backoff.window > SLOW;
+        if stands_back {
+            // The crowd must not come back all at once.
+            self.start_pause();
+        }
         let (now, (since, length)) = (self.host.now(), self.backoff.pause.unwrap_or_default());
         let share = if matches!(priority, Priority::Holder) { HOLDER_SHARE } else { 1 };
-        let rest = (since + length / share).saturating_sub(now).min(LOOK_EVERY);
+        // A long pause is looked up from less often, as a crowd's reads load the store too.
+        let rest = (since + length / share).saturating_sub(now).min(LOOK_EVERY.max(length / 8));
+        let rest = if stands_back { LOOK_EVERY * 4 } else { rest };
         if rest < NARROWEST {
             (self.backoff.pause, self.writing_since) = (None, Some(now));
             return Ok(false);

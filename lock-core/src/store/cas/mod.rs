@@ -15,15 +15,16 @@ use memory::Memory;
 use parking_lot::Mutex;
 
 use super::{
-    Batch, ClientId, KeyOps, Op, Outcome, Profile, Queue, Reply, Snapshot, Store, Ticket, micros,
-    record, store_clock::Reading,
+    Batch, ClientId, Join, KeyOps, Op, Outcome, Profile, Reply, Snapshot, Store, Ticket, micros,
+    record::{self, Contents},
+    store_clock::Reading,
 };
 use crate::{
     StoreError,
     engine::{Background, Host},
 };
 
-/// Runs the [`Queue`] logic in the client, and stores each result by compare-and-set.
+/// Runs the [`Queue`](super::Queue) logic in the client, and stores each result by compare-and-set.
 ///
 /// It remembers what it last saw of a key, so an uncontended batch costs one round trip, and one
 /// read a second keeps track of the store's clock. Waiters poll with plain reads.
@@ -138,7 +139,7 @@ impl<S: CasStore> Cas<S> {
         reading: Reading,
     ) -> Result<(Vec<Outcome>, Option<Write>), StoreError> {
         let now = reading.bounds(self.host.now(), self.store.clock_skew());
-        let (mut queue, _) = decode(record)?;
+        let Contents { mut queue, mut leases, .. } = decode(record)?;
         let before: Vec<Ticket> = queue.tickets().cloned().collect();
         let outcomes = queue.apply(client, ops, now, &mut Vec::new());
         let changed = !queue.tickets().eq(&before);
@@ -158,19 +159,43 @@ impl<S: CasStore> Cas<S> {
         if !ops.iter().zip(&outcomes).any(needs_write) {
             return Ok((outcomes, None));
         }
-        let priority = priority(client, ops, &before, &outcomes);
+        let overdue = before.first().is_some_and(|first| {
+            let left = Duration::from_micros(first.deadline.saturating_sub(now.latest));
+            leases.get(&first.token).is_some_and(|&lease| is_overdue(lease, left))
+        });
+        let priority = priority(client, ops, &before, &outcomes, overdue);
+        for (op, outcome) in ops.iter().zip(&outcomes) {
+            if let Op::Join(Join { lease, .. })
+            | Op::Renew { lease, .. }
+            | Op::Transfer { lease, .. } = op
+            {
+                leases.extend(outcome.token().map(|token| (token, *lease)));
+            }
+        }
         // Outliving the longest lease, the record cannot vanish and come back while a write that
         // expects no record is still worth anything to its sender.
         let end = queue.tickets().map(|ticket| ticket.deadline).fold(now.latest, u64::max);
         let keep_until = end.saturating_add(micros(*self.profile.leases.end()));
-        let state = record::encode(&queue, keep_until)?;
+        let state = record::encode(&Contents { queue, keep_until, leases })?;
         let record = Record { version: self.memory.lock().random.i64(..), state };
         let keep_for = Duration::from_micros(keep_until - now.earliest);
         Ok((outcomes, Some(Write { record, keep_for, priority })))
     }
 }
 
-fn priority(client: ClientId, ops: &[Op], before: &[Ticket], outcomes: &[Outcome]) -> Priority {
+/// Whether a renewal is due, and has not been so for long enough to suggest that none is coming.
+fn is_overdue(lease: Duration, left: Duration) -> bool {
+    let late = (lease * 2 / 3).checked_sub(left);
+    late.is_some_and(|late| late < (lease / 2).min(Duration::from_secs(8)))
+}
+
+fn priority(
+    client: ClientId,
+    ops: &[Op],
+    before: &[Ticket],
+    outcomes: &[Outcome],
+    holder_overdue: bool,
+) -> Priority {
     // Whatever the holder's client sends, its renewal or leave may be waiting behind it.
     let first = before.first().is_some_and(|first| first.client == client);
     let granted = |(op, outcome)| {
@@ -182,16 +207,16 @@ fn priority(client: ClientId, ops: &[Op], before: &[Ticket], outcomes: &[Outcome
         let clients: HashSet<_> = before.iter().map(|ticket| ticket.client).collect();
         Priority::Upkeep(clients.len() as u32)
     } else {
-        Priority::Request
+        Priority::Request { holder_overdue }
     }
 }
 
-fn decode(record: Option<&Record>) -> Result<(Queue, u64), StoreError> {
+fn decode(record: Option<&Record>) -> Result<Contents, StoreError> {
     record::decode(record.map(|record| record.state.as_slice()))
 }
 
 fn snapshot(key: &str, read: &Read) -> Result<Snapshot, StoreError> {
-    Ok(decode(read.record.as_ref())?.0.snapshot(key, read.now))
+    Ok(decode(read.record.as_ref())?.queue.snapshot(key, read.now))
 }
 
 #[async_trait]
@@ -214,7 +239,7 @@ impl<S: CasStore> Store for Cas<S> {
 
     async fn tidy(&self) -> Result<(), StoreError> {
         for (key, Read { now, record }) in self.store.scan("").await? {
-            if decode(record.as_ref()).is_ok_and(|(_, keep_until)| keep_until < now) {
+            if decode(record.as_ref()).is_ok_and(|contents| contents.keep_until < now) {
                 let expected = record.map(|record| record.version);
                 self.store.compare_and_set(&key, expected, None, Duration::ZERO).await?;
             }
