@@ -26,7 +26,9 @@ pub fn become_session_if_asked() {
     if env::args().nth(1).as_deref() == Some(SESSION) {
         setsid().unwrap();
         ioctl_tiocsctty(io::stdin()).unwrap();
-        panic!("{}", Command::new("bash").args(["--norc", "--noediting", "-i"]).exec());
+        // A test run that was started in the background has inherited an ignored SIGINT.
+        let shell = ["--default-signal", "bash", "--norc", "--noediting", "-i"];
+        panic!("{}", Command::new("env").args(shell).exec());
     }
 }
 

@@ -82,13 +82,15 @@ pub async fn a_lost_script_cache_goes_unseen(case: Case, stem: &str) {
 }
 
 pub async fn memory_pressure_costs_no_lock(case: Case, stem: &str) {
-    let (a, admin) = (Space::new(&case, stem).client().await, Admin::of(stem).await);
+    let (space, admin) = (Space::new(&case, stem), Admin::of(stem).await);
+    // A join that shares a batch with a renewal is let through with it, so it has its own client.
+    let (a, newcomer) = (space.client().await, space.client().await);
     let guard = a.lock("key").await.expect("a grant");
     let waiter = case.enqueue(&Locks::new(a.clone()), Request::new("key")).await;
     admin.run("SET fairlock-test-cache 1 EX 600").await;
     admin.run("CONFIG SET maxmemory-policy volatile-lru maxmemory 1").await;
     sleep(SHORT * 3 / 2).await;
-    let refused = a.try_lock("other").await;
+    let refused = newcomer.try_lock("other").await;
     let (evicted, released) =
         (admin.ask::<u8>("EXISTS fairlock-test-cache").await, guard.release().await);
     admin.run("CONFIG SET maxmemory 0 maxmemory-policy noeviction").await;
