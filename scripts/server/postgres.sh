@@ -12,7 +12,7 @@ find_postgres() {
 }
 
 start_server() {
-    find_postgres || { install_debian postgresql && find_postgres; }
+    find_postgres || { install_debian postgresql && find_postgres; } || fail "cannot find PostgreSQL's initdb"
     echo fairlock >"$dir/password"
     give_away "$dir"
     (cd "$dir" && "${unprivileged[@]}" initdb --pgdata=data --username=fairlock --pwfile=password \
