@@ -5,7 +5,7 @@ use std::{io, time::Duration};
 use lock_core::store::{ClientId, Wakeup, Wakeups};
 use sqlx::{
     Executor,
-    postgres::{PgConnectOptions, PgListener, PgPoolOptions, PgRow},
+    postgres::{PgConnectOptions, PgListener, PgNotification, PgPoolOptions, PgRow},
 };
 use tokio::time::{sleep, timeout};
 
@@ -31,26 +31,36 @@ pub(crate) async fn listen<F: Future<Output = Result<Vec<PgRow>, Failure>>>(
 
     // A transaction pooler accepts LISTEN and then delivers nothing, so the channel is tried out.
     timeout(HEARTBEAT, notify(format!("NOTIFY {channel}"))).await.map_err(|_| silent())??;
-    let Ok(mut received) = timeout(HEARTBEAT, listener.try_recv()).await else {
+    let is_trial = |seen: PgNotification| seen.channel() == channel && seen.payload().is_empty();
+    let trial_arrives = async {
+        // Others prove nothing: a pooler passes on whatever came while the LISTEN itself ran.
+        while !is_trial(receive(&mut listener, wakeups).await?) {}
+        Ok::<_, Failure>(())
+    };
+    let Ok(arrived) = timeout(HEARTBEAT, trial_arrives).await else {
         in_time(listener.unlisten(&channel)).await?;
         drop((listener, pool));
         sleep(DEAF_PAUSE).await;
         return Err(silent().into());
     };
+    arrived?;
     wakeups.ready();
     loop {
-        let notification =
-            received?.ok_or_else(|| sqlx::Error::Io(io::ErrorKind::ConnectionReset.into()))?;
-        if let Some(wakeup) = Wakeup::parse(notification.payload()) {
-            wakeups.deliver(wakeup);
+        match timeout(HEARTBEAT, receive(&mut listener, wakeups)).await {
+            Ok(received) => drop(received?),
+            Err(_) => drop(in_time(listener.execute("SELECT")).await?),
         }
-        received = loop {
-            match timeout(HEARTBEAT, listener.try_recv()).await {
-                Ok(received) => break received,
-                Err(_) => in_time(listener.execute("SELECT")).await?,
-            };
-        };
     }
+}
+
+/// Waits for a notification, and delivers it if it is a wake-up.
+async fn receive(listener: &mut PgListener, wakeups: &Wakeups) -> sqlx::Result<PgNotification> {
+    let hung_up = || sqlx::Error::Io(io::ErrorKind::ConnectionReset.into());
+    let notification = listener.try_recv().await?.ok_or_else(hung_up)?;
+    if let Some(wakeup) = Wakeup::parse(notification.payload()) {
+        wakeups.deliver(wakeup);
+    }
+    Ok(notification)
 }
 
 async fn in_time<T>(step: impl Future<Output = sqlx::Result<T>>) -> sqlx::Result<T> {

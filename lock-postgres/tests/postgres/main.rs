@@ -1,6 +1,7 @@
 //! The conformance suite on PostgreSQL, directly and through PgBouncer.
 
 mod own;
+mod pooler;
 
 use conformance_tests::{Server, Suite};
 use lock_postgres::PostgresLocks;
@@ -13,6 +14,6 @@ fn main() {
     let direct = server("FAIRLOCK_POSTGRES").map(|server| server.wakeups_after("LISTEN"));
     conformance_tests::run([
         own::add_to(Suite::optional("postgres", direct)),
-        Suite::optional("pgbouncer", server("FAIRLOCK_PGBOUNCER")),
+        pooler::add_to(Suite::optional("pgbouncer", server("FAIRLOCK_PGBOUNCER"))),
     ]);
 }
