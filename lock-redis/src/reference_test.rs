@@ -57,8 +57,9 @@ async fn scripts_match_the_reference() {
             (Rng::with_seed(seed), Queue::default(), Tokens::new());
         let variety = random.choice([7, 9, 9, 12, 13]).unwrap();
         let ids = random.choice([6, 1 << 40]).unwrap();
+        let most_ops = random.choice([4, 4, 12]).unwrap();
         for _ in 0..100 {
-            let steps = 0..random.usize(1..4);
+            let steps = 0..random.usize(1..most_ops);
             let ops = steps.map(|_| random_op(&mut random, variety, ids, &queue, &tokens).into());
             let (ops, our_ops): (Vec<_>, Vec<_>) = ops.unzip();
             let key = KeyOps { key: seed.to_string().into(), ops };

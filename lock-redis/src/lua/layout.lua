@@ -18,7 +18,7 @@ local VERSION = 1
 -- version, max lease, last token, end of the wait, time of the last check, replication id, run id,
 -- replicas
 local RECORD = '>Bddddddd'
--- A line has one ticket of any weight or a few exclusive ones, none revoked or with a minimum hold.
+-- A line has one ticket of any weight or some exclusive ones, none revoked or with a minimum hold.
 local IS_LINE, IS_QUEUE = 1, 2
 -- kind, deadline, token, joined, id, length of the body
 local ENTRY, FIRST_BODY = '>Bdddc16I2', 44

@@ -1,24 +1,20 @@
 -- The common case takes no command of its own: a line, whose first ticket holds the key.
-local LONGEST_LINE = 16
+local LINE_TICKETS, LINE_BYTES = 128, 16384
 local NEW_ENTRY, LEFT = ENTRY .. 'c0', encode('>d', DONE)
 
--- Walks a line. Gives where the entry with this id starts, if there is one, and how many come before
--- it or the end, the earliest deadline and the last token.
-local function survey(line, wanted)
-  local at, found, ahead, earliest, last = 1, nil, 0, math.huge, 0
+-- Walks a line. Gives its number of tickets, the earliest deadline and the last token, and for each
+-- id where its entry starts and how many come before it.
+local function survey(line)
+  local at, size, earliest, last, starts, places = 1, 0, math.huge, 0, {}, {}
   while at < #line do
     local _, deadline, token, _, id, length, body_at = decode(ENTRY, line, at)
-    if id == wanted then
-      found = at
-    elseif not found then
-      ahead = ahead + 1
-    end
+    starts[id], places[id] = at, size
     if deadline < earliest then
       earliest = deadline
     end
-    at, last = body_at + length, token
+    at, size, last = body_at + length, size + 1, token
   end
-  return found, ahead, earliest, last
+  return size, earliest, last, starts, places
 end
 
 -- Whether the line's holder and a join's body each take the whole of the same capacity.
@@ -31,30 +27,38 @@ end
 -- Applies a key's operations. Gives the position after them and the key's new value, or nothing if
 -- they need a queue, as does a leave after a reply of "waiting", which it could make untrue.
 local function apply_to_line(line, at, count)
-  local holder_left, any_waits = false, false
+  -- A run of leaves only moves `head`, and one of joins fills `added`, so neither copies the line.
+  local head, added, bytes, holder_left, any_waits = 1, nil, 0, false, false
+  -- The line is surveyed when an operation first needs more than its head.
+  local size, earliest, last, starts, places
   for n = replied + 1, replied + count do
     local kind, id, named, lease, extra
     kind, id, named, lease, extra, at = decode(OP, input, at)
     local _, deadline, token, joined, first, length, body_at
-    if line ~= '' then
-      _, deadline, token, joined, first, length, body_at = decode(ENTRY, line)
+    if head < #line and not size then
+      _, deadline, token, joined, first, length, body_at = decode(ENTRY, line, head)
     end
-    if not first and kind <= TRY then
-      token = next_token()
+    if head > #line and kind <= TRY then
+      token, head, size, holder_left = next_token(), 1, nil, false
       line = encode(NEW_ENTRY, IS_LINE, now + lease, token, now, id, #extra, extra)
       reply[n] = encode('>dd', GRANTED, token)
-    elseif kind == LEAVE and id == first and named == 0 and deadline > now and not any_waits then
-      line, reply[n], holder_left = line:sub(body_at + length), LEFT, true
+    elseif kind == LEAVE and id == first and named == 0 and deadline > now then
+      head, reply[n], holder_left = body_at + length, LEFT, true
     else
-      local found, ahead, earliest, last = survey(line, id)
-      if earliest <= now then
+      if not size then
+        line, head = line:sub(head), 1
+        bytes, size, earliest, last, starts, places = #line, survey(line)
+      end
+      local found, ahead = starts[id], places[id]
+      if earliest <= now or ahead and not found then
         return
       elseif found then
         _, deadline, token, joined, _, length, body_at = decode(ENTRY, line, found)
         if named ~= 0 and named ~= token then
           return
-        elseif kind == LEAVE and ahead > 0 and not any_waits then
+        elseif kind == LEAVE and not any_waits then
           line, reply[n] = line:sub(1, found - 1) .. line:sub(body_at + length), LEFT
+          size, holder_left = nil, holder_left or ahead == 0
         elseif kind == CHECK or kind == RENEW and extra == '' then
           if kind == RENEW and now + lease > deadline then
             local entry = encode(ENTRY, IS_LINE, now + lease, token, joined, id, length)
@@ -68,20 +72,27 @@ local function apply_to_line(line, at, count)
         end
       elseif kind == RENEW or kind == CHECK or kind == LEAVE then
         reply[n] = encode('>d', GONE)
-      elseif kind > TRY or ahead == LONGEST_LINE or not both_exclusive(line, extra) then
+      elseif kind > TRY or not both_exclusive(line, extra) then
         return
       elseif kind == TRY then
         reply[n] = encode('>d', BUSY)
+      elseif size == LINE_TICKETS or bytes + #extra > LINE_BYTES then
+        return
       else
-        token, any_waits = next_token(), true
-        line = line .. encode(NEW_ENTRY, IS_LINE, now + lease, token, now, id, #extra, extra)
-        reply[n] = encode('>ddddd', WAITING, token, last, ahead - 1, earliest - now)
+        token, any_waits, added = next_token(), true, added or {}
+        added[#added + 1] = encode(NEW_ENTRY, IS_LINE, now + lease, token, now, id, #extra, extra)
+        reply[n] = encode('>ddddd', WAITING, token, last, size - 1, earliest - now)
+        places[id], size, last, bytes = size, size + 1, token, bytes + #added[#added]
+        if now + lease < earliest then
+          earliest = now + lease
+        end
       end
     end
-    -- A line that has been empty has only tickets of this call, which need no wake-up.
-    holder_left = holder_left and line ~= ''
   end
-  if holder_left then
+  if head > 1 then
+    line = line:sub(head)
+  end
+  if holder_left and line ~= '' then
     local _, deadline, token, _, id = decode(ENTRY, line)
     if deadline <= now then
       return
@@ -89,5 +100,5 @@ local function apply_to_line(line, at, count)
       wakeups[#wakeups + 1] = { 'granted', line:sub(FIRST_BODY, FIRST_BODY + 7), id, token }
     end
   end
-  return at, line ~= '' and line
+  return at, line ~= '' and (added and line .. table.concat(added) or line)
 end
