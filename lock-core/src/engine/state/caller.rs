@@ -178,7 +178,9 @@ impl State {
     pub fn disown(&mut self, slot: Slot, now: Time) {
         if self.validity(slot, now).is_ok() {
             self.end_hold(slot, Loss::Released, now);
-            self.hand_over(slot, now);
+            if self.hand_over(slot, now) {
+                self.gather(slot, now);
+            }
         }
         let entry = self.entry(slot);
         entry.owned = false;
@@ -216,15 +218,16 @@ impl State {
 
     /// Grants the next ticket in the store's queue at once, if it is ours too. Everything that was
     /// ahead of the leaving holder is gone and everyone else is behind, so this is safe and fair.
-    fn hand_over(&mut self, slot: Slot, now: Time) {
+    fn hand_over(&mut self, slot: Slot, now: Time) -> bool {
         let (entry, key) = self.parts(slot);
-        let (true, Some(&(_, next))) = (entry.plan.passes_on, key.waiting.first()) else { return };
-        let (leaving, withheld) = (entry.token, key.withheld.is_some());
+        let (leaving, passes_on) = (entry.token, entry.plan.passes_on && key.withheld.is_none());
+        let (true, Some(&(_, next))) = (passes_on, key.waiting.first()) else { return false };
         let entry = self.entry(next);
-        if entry.follows == leaving && entry.plan.passes_on && now < entry.valid_until && !withheld
-        {
+        let follows = entry.follows == leaving && entry.plan.passes_on && now < entry.valid_until;
+        if follows {
             self.grant(next, now);
         }
+        follows
     }
 
     /// Fails a request or a single operation.

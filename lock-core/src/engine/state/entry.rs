@@ -84,6 +84,8 @@ pub(super) struct Entry {
     pub granted: bool,
     /// A grant that arrived ahead of the join's reply.
     pub early_grant: Option<Token>,
+    /// Whether its guard was dropped, and the lock went straight to the next ticket.
+    pub handed_over: bool,
 
     /// Whether it has an operation that is yet to take off.
     pub pending: bool,
@@ -134,6 +136,7 @@ impl Entry {
             follows: None,
             granted: false,
             early_grant: None,
+            handed_over: false,
             pending: false,
             renewing: false,
             joins_sent: 0,
@@ -177,6 +180,14 @@ impl Entry {
 
     pub fn is_active(&self) -> bool {
         matches!(self.stage, Stage::Queued | Stage::Held)
+    }
+
+    /// Whether its operation can wait for a run of hand-overs to end.
+    pub fn can_be_gathered(&self) -> bool {
+        match self.stage {
+            Stage::Queued => self.token.is_none() && !self.plan.once,
+            _ => self.handed_over,
+        }
     }
 
     pub fn rank(&self) -> Rank {

@@ -1,6 +1,6 @@
 //! Gathering what is ready into batches, and taking in their replies or failures.
 
-use std::time::Duration;
+use std::{collections::VecDeque, time::Duration};
 
 use super::{KeyId, Slot, Stage, State, Time};
 use crate::{
@@ -11,6 +11,8 @@ use crate::{
 
 /// The most operations in one batch, which bounds how long a renewal can wait behind one.
 const BATCH_OPS: usize = 512;
+/// The longest that a key's operations are gathered for during a run of hand-overs.
+const GATHER: Duration = Duration::from_millis(1);
 
 /// A client has two senders, each with connections of its own.
 #[derive(Clone, Copy, PartialEq)]
@@ -52,7 +54,7 @@ impl State {
     /// Puts a key that has something to send in line for a batch.
     pub(super) fn offer(&mut self, id: KeyId, urgency: Urgency, now: Time) {
         let key = self.key(id);
-        if key.flying || key.retry.is_some() {
+        if key.flying || key.paused.is_some() {
             return;
         }
         let offered = std::mem::replace(&mut key.offered[urgency as usize], true);
@@ -70,6 +72,18 @@ impl State {
         if !for_keeper || self.room(Role::Keep) == 0 {
             self.effects.senders[Role::Work as usize] |= self.room(Role::Work) > 0;
             self.expect_work_sender(now);
+        }
+    }
+
+    /// A dropped guard has been handed over. Nobody waits for its leave, and no join can be granted
+    /// yet, so those are held back. Otherwise the leave that ends the run would wait for their reply.
+    pub(super) fn gather(&mut self, slot: Slot, now: Time) {
+        let (entry, key) = self.parts(slot);
+        entry.handed_over = true;
+        let id = entry.key;
+        if key.failure.is_none() && key.pending.iter().all(VecDeque::is_empty) {
+            key.paused = Some((now + GATHER, Urgency::Requests));
+            self.schedule_key(id);
         }
     }
 
@@ -149,7 +163,7 @@ impl State {
     ) -> Option<KeyOps> {
         let key = self.keys.get_mut(&id)?;
         key.offered[urgency] = false;
-        if key.flying || key.retry.is_some() {
+        if key.flying || key.paused.is_some() {
             return None;
         }
         let mut ops = Vec::new();
@@ -259,7 +273,7 @@ impl State {
         key.flying = false;
         // The other sender tries next, in case only this one's connection is at fault.
         let other = if role == Role::Work { Urgency::Holders } else { Urgency::Requests };
-        key.retry = Some((now + key.fail(error.clone()), other));
+        key.paused = Some((now + key.fail(error.clone()), other));
         self.schedule_key(id);
     }
 

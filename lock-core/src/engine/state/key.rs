@@ -26,8 +26,8 @@ pub(super) struct Key {
     pub flying: bool,
     /// Why its batches have been failing, and how many in a row.
     pub failure: Option<(StoreError, u32)>,
-    /// After a failure: when to try again, and in which ready list.
-    pub retry: Option<(Time, Urgency)>,
+    /// After a failure, or while it gathers: when to send again, and in which ready list.
+    pub paused: Option<(Time, Urgency)>,
 
     /// The tickets that the store has acknowledged and not granted, in the store's order.
     pub waiting: BTreeSet<(Token, Slot)>,
@@ -52,7 +52,7 @@ impl Key {
             offered: [false; 3],
             flying: false,
             failure: None,
-            retry: None,
+            paused: None,
             waiting: BTreeSet::new(),
             check_at: Time::NEVER,
             progress: (Token::new(0), 0, Time::ZERO),

@@ -248,6 +248,9 @@ impl State {
         entry.pending = true;
         entry.asked.get_or_insert(now);
         key.pending[entry.rank() as usize].push_back(slot);
+        if key.failure.is_none() && !entry.can_be_gathered() {
+            key.paused = None;
+        }
         let (key, urgency) = (entry.key, entry.urgency());
         self.offer(key, urgency, now);
     }

@@ -83,7 +83,7 @@ impl State {
     fn tick_key(&mut self, id: KeyId, now: Time) {
         let key = self.key(id);
         key.due = Time::NEVER;
-        if let Some((_, urgency)) = key.retry.take_if(|(at, _)| *at <= now) {
+        if let Some((_, urgency)) = key.paused.take_if(|(at, _)| *at <= now) {
             self.offer(id, urgency, now);
         }
         self.plan_check(id, now);
@@ -160,7 +160,7 @@ impl State {
     pub(super) fn schedule_key(&mut self, id: KeyId) {
         let key = self.key(id);
         let (earlier, due) =
-            (key.due, key.check_at.min(key.retry.map_or(Time::NEVER, |(at, _)| at)));
+            (key.due, key.check_at.min(key.paused.map_or(Time::NEVER, |(at, _)| at)));
         if due < earlier {
             key.due = due;
             self.set_timer(Timer::Key(id), earlier, due);
