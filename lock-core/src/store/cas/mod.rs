@@ -15,7 +15,8 @@ use memory::Memory;
 use parking_lot::Mutex;
 
 use super::{
-    Batch, ClientId, Join, KeyOps, Op, Outcome, Profile, Reply, Snapshot, Store, Ticket, micros,
+    Batch, ClientId, Join, KeyOps, Op, Outcome, Profile, Queue, Reply, Snapshot, Store, Ticket,
+    Waiting, micros,
     record::{self, Contents},
     store_clock::Reading,
 };
@@ -24,7 +25,7 @@ use crate::{
     engine::{Background, Host},
 };
 
-/// Runs the [`Queue`](super::Queue) logic in the client, and stores each result by compare-and-set.
+/// Runs the [`Queue`] logic in the client, and stores each result by compare-and-set.
 ///
 /// It remembers what it last saw of a key, so an uncontended batch costs one round trip, and one
 /// read a second keeps track of the store's clock. Waiters poll with plain reads.
@@ -141,7 +142,8 @@ impl<S: CasStore> Cas<S> {
         let now = reading.bounds(self.host.now(), self.store.clock_skew());
         let Contents { mut queue, mut leases, .. } = decode(record)?;
         let before: Vec<Ticket> = queue.tickets().cloned().collect();
-        let outcomes = queue.apply(client, ops, now, &mut Vec::new());
+        let mut outcomes = queue.apply(client, ops, now, &mut Vec::new());
+        place_by_turns(&queue, &mut outcomes);
         let changed = !queue.tickets().eq(&before);
         let needs_write = |(op, outcome): (&Op, &Outcome)| match (op, outcome) {
             // These promise nothing, so an expiry does not set every waiter writing.
@@ -180,6 +182,20 @@ impl<S: CasStore> Cas<S> {
         let record = Record { version: self.memory.lock().random.i64(..), state };
         let keep_for = Duration::from_micros(keep_until - now.earliest);
         Ok((outcomes, Some(Write { record, keep_for, priority })))
+    }
+}
+
+/// Neighbours that share a client pass the lock on without the store, so for the pace of polling
+/// they count as one place.
+fn place_by_turns(queue: &Queue, outcomes: &mut [Outcome]) {
+    let pairs = queue.tickets().zip(queue.tickets().skip(1));
+    let turns = pairs.filter(|(a, b)| a.client != b.client).map(|(_, first)| first.token);
+    let turns: Vec<_> = turns.take(Waiting::FAR as usize).collect();
+    for outcome in outcomes {
+        if let Outcome::Waiting(waiting) = outcome {
+            let ahead = turns.partition_point(|&first| first < waiting.token);
+            waiting.place = waiting.place.min(ahead as u32);
+        }
     }
 }
 
