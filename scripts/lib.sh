@@ -59,6 +59,14 @@ port() {
     cat "$dir/$1.port"
 }
 
+# Writes $dir/tls.key and $dir/tls.crt, self-signed for 127.0.0.1.
+make_certificate() {
+    command -v openssl >/dev/null || install_debian openssl
+    openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 365 \
+        -subj /CN=fairlock-test -addext subjectAltName=IP:127.0.0.1 \
+        -addext basicConstraints=critical,CA:FALSE -keyout "$dir/tls.key" -out "$dir/tls.crt" 2>/dev/null
+}
+
 # The words to put before a program that refuses to run as root.
 unprivileged=()
 if ((EUID == 0)); then

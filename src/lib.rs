@@ -26,6 +26,10 @@ mod manual {
     struct Memory;
     #[doc = include_str!("../docs/postgres.md")]
     struct Postgres;
+    #[doc = include_str!("../docs/redis.md")]
+    struct Redis;
+    #[doc = include_str!("../docs/cassandra.md")]
+    struct Cassandra;
     #[doc = include_str!("../docs/workflows.md")]
     struct Workflows;
 }

@@ -3,6 +3,11 @@
 faults=(crash pause)
 # An immediate shutdown: no checkpoint and no flush, but it takes its children along.
 kill_signal=QUIT
+settings=() url_options=
+
+prepare_files() {
+    :
+}
 
 find_postgres() {
     local initdb
@@ -14,6 +19,7 @@ find_postgres() {
 start_server() {
     find_postgres || { install_debian postgresql && find_postgres; } || fail "cannot find PostgreSQL's initdb"
     echo fairlock >"$dir/password"
+    prepare_files
     give_away "$dir"
     (cd "$dir" && "${unprivileged[@]}" initdb --pgdata=data --username=fairlock --pwfile=password \
         --auth=md5 --encoding=UTF8 --locale=C --no-sync >/dev/null)
@@ -23,12 +29,12 @@ start_server() {
 run_postgres() {
     find_postgres
     spawn postgres "${unprivileged[@]}" postgres -D "$dir/data" -p "$(port postgres)" \
-        -c listen_addresses=127.0.0.1 -c unix_socket_directories= -c max_connections=400
+        -c listen_addresses=127.0.0.1 -c unix_socket_directories= -c max_connections=400 "${settings[@]}"
     wait_for 60 PostgreSQL "$(dirname "$(command -v initdb)")/pg_isready" --host=127.0.0.1 --port="$(port postgres)"
 }
 
 server_url() {
-    echo "postgres://fairlock:fairlock@127.0.0.1:$(port postgres)/postgres"
+    echo "postgres://fairlock:fairlock@127.0.0.1:$(port postgres)/postgres$url_options"
 }
 
 fault_crash() {

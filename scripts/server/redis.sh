@@ -4,13 +4,6 @@
 source "$scripts/redis.sh"
 faults=(restart_empty restart_from_snapshot pause)
 
-make_certificate() {
-    command -v openssl >/dev/null || install_debian openssl
-    openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 365 \
-        -subj /CN=fairlock-test -addext subjectAltName=IP:127.0.0.1 \
-        -addext basicConstraints=critical,CA:FALSE -keyout "$dir/tls.key" -out "$dir/tls.crt" 2>/dev/null
-}
-
 start_server() {
     find_server
     make_certificate

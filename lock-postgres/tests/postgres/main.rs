@@ -2,6 +2,7 @@
 
 mod own;
 mod pooler;
+mod tls;
 
 use conformance_tests::{Server, Suite};
 use lock_postgres::PostgresLocks;
@@ -12,8 +13,10 @@ fn server(stem: &str) -> Option<Server> {
 
 fn main() {
     let direct = server("FAIRLOCK_POSTGRES").map(|server| server.wakeups_after("LISTEN"));
+    let encrypted = server("FAIRLOCK_POSTGRES_TLS").filter(|_| cfg!(feature = "tls"));
     conformance_tests::run([
         own::add_to(Suite::optional("postgres", direct)),
         pooler::add_to(Suite::optional("pgbouncer", server("FAIRLOCK_PGBOUNCER"))),
+        tls::add_to(Suite::optional("encrypted", encrypted).cleared()),
     ]);
 }

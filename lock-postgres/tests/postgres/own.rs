@@ -68,7 +68,7 @@ impl Scratch {
     }
 }
 
-async fn take_turns(case: &Case, a: &Locks, b: &Locks) {
+pub async fn take_turns(case: &Case, a: &Locks, b: &Locks) {
     let guard = case.hold(a, case.request_for("é\\'🔒").metadata("é\\'🔒")).await;
     let waiter = case.enqueue(b, Request::new(guard.key())).await;
     assert_eq!(b.status(guard.key()).await.expect("a status").holders[0].metadata, "é\\'🔒");
@@ -76,7 +76,7 @@ async fn take_turns(case: &Case, a: &Locks, b: &Locks) {
     case.granted("the waiter's grant", waiter).await.release().await.expect("a release");
 }
 
-fn assert_names<T: std::fmt::Debug>(result: Result<T, Error>, cause: &str) {
+pub fn assert_names<T: std::fmt::Debug>(result: Result<T, Error>, cause: &str) {
     let error = result.expect_err(cause);
     let shown = format!("{error} {error:?}");
     assert!(
