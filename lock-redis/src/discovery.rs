@@ -24,6 +24,7 @@ pub(crate) async fn ask(
     let sentinel = if let Kind::Sentinel { name } = &config.kind {
         questions.cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(name);
         questions.cmd("SENTINEL").arg("REPLICAS").arg(name);
+        questions.cmd("SENTINEL").arg("MASTER").arg(name);
         Some(name)
     } else {
         questions.cmd("CLUSTER").arg("NODES");
@@ -46,6 +47,18 @@ pub(crate) async fn ask(
     })?;
     // The list includes replicas that are down, and after a failover the former primary.
     let replicas = read::<Vec<Value>>(next()?)?.len();
+    // One that restarted from its first configuration, behind a partition, has forgotten the
+    // replicas along with the other Sentinels. Trusting it would leave no replica to wait for.
+    let state: HashMap<String, String> = read(next()?)?;
+    let number =
+        |field| state.get(field).and_then(|n| n.parse::<u32>().ok()).ok_or_else(unreadable);
+    let (known, quorum) = (number("num-other-sentinels")? + 1, number("quorum")?);
+    if known < quorum {
+        return Err(StoreError::transient(format!(
+            "the Sentinel at {at} knows only {known} of the {quorum} Sentinels that its quorum needs, \
+             so it may not know the replicas either"
+        )));
+    }
     Ok(Map::single(Node::new(config, config.address(&host, port), replicas)))
 }
 

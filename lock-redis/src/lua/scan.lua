@@ -19,13 +19,12 @@ if pause > 0 and cursor == '0' then
   call('HSET', locks, '\0tidied', encode('>d', now))
 end
 
-local page = call('HSCAN', locks, cursor, 'COUNT', '500')
+local pattern = prefix:gsub('[%[%]*?\\]', '\\%0') .. '*'
+local page = call('HSCAN', locks, cursor, 'MATCH', pattern, 'COUNT', '2000')
 add(page[1])
 for n = 1, #page[2], 2 do
   local key, value = page[2][n], page[2][n + 1]
-  if not key:find('\0', 1, true) and key:sub(1, #prefix) == prefix
-    and (pause == 0 or decode('>d', value, 2) <= now)
-  then
+  if not key:find('\0', 1, true) and (pause == 0 or decode('>d', value, 2) <= now) then
     add(key)
   end
 end

@@ -33,10 +33,11 @@ else
 end
 
 -- A Sentinel that is cut off with the primary may have forgotten the replicas. Its count is lowered
--- only while the former majority is here, and to no fewer than are here.
+-- only by one, which keeps the old and the new majority overlapping, only while the former majority
+-- is here, and to no fewer than are here.
 if by_sentinel == 1 and replicas < former_replicas then
   local online = select(2, call('INFO', 'replication'):gsub('state=online', ''))
-  if online < former_replicas / 2 or replicas < online then
+  if replicas < former_replicas - 1 or online < former_replicas / 2 or replicas < online then
     return redis.error_reply(string.format(
       'TRYAGAIN a Sentinel lists %d replicas where there were %d; if that is right, connect once with replicas=%d',
       replicas, former_replicas, replicas))
@@ -74,8 +75,9 @@ elseif known_id ~= replication_id or now < checked or now > checked + 5000 then
       -- have gone on without it. Its uptime may be overstated by a second.
       since = math.min(now, now - (server:match('uptime_in_seconds:(%d+)') - 1) * 1e6)
     else
-      -- The former primary goes on confirming until this many replicas have left it for this one.
-      local needed = math.floor(most_replicas / 2)
+      -- The former primary goes on confirming until this many replicas have left it for this one,
+      -- even if it has since lowered its count by one.
+      local needed = most_replicas > 1 and math.ceil(most_replicas / 2) or 0
       if id == known_id and known_replicas >= needed then
         since = math.min(now, known_since)
       elseif select(2, replication:gsub('state=online', '')) < needed then

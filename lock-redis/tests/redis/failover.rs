@@ -8,9 +8,9 @@ use conformance_tests::{
 };
 use futures_util::future::join_all;
 use lock_core::prelude::*;
-use lock_redis::redis::InfoDict;
+use lock_redis::{RedisLocks, redis::InfoDict};
 
-use crate::deployment::{Admin, Space, direct_url, fault, with_options};
+use crate::deployment::{Admin, Space, assert_says, direct_url, fault, first_port, with_options};
 
 pub async fn failovers_break_no_promise(case: Case, _: &str) {
     faults::run(&case, &Plan { workers: 4, grants: 300, faults: 2, server_only: true }).await;
@@ -32,6 +32,30 @@ pub async fn a_cut_off_primary_confirms_nothing(case: Case, stem: &str) {
     };
     let ((), (token, both_held)) = tokio::join!(fault(stem, "primary_is_cut_off"), successor);
     assert!(!both_held && token > guard.token());
+}
+
+/// A Sentinel that was reset behind a partition lists fewer replicas than the primary has.
+pub async fn a_sentinel_cannot_lower_the_quorum(case: Case, stem: &str) {
+    let space = Space::new(&case, stem);
+    let told = async |replicas| {
+        let url = with_options(&space.url, &format!("replicas={replicas}"));
+        RedisLocks::connect(&url).await.expect("a client that is told the count connects");
+    };
+    told(4).await;
+    assert_says(RedisLocks::connect(&space.url).await, "lists 2 replicas where there were 4");
+    told(3).await;
+    assert!(space.client().await.lock("key").await.expect("a grant").is_held());
+}
+
+/// Without the login it finds neither replicas nor peers, like one that restarts behind a partition.
+pub async fn a_lone_sentinel_is_not_believed(_: Case, stem: &str) {
+    let (sentinel, port) = (Admin::of(stem).await, first_port(stem));
+    sentinel.run(&format!("SENTINEL MONITOR lone 127.0.0.1 {} 2", primary_port(stem).await)).await;
+    let url =
+        format!("redis+sentinel://:fairlock@127.0.0.1:{port}/lone?sentinel_password=fairlock");
+    let connected = RedisLocks::connect(&url).await;
+    sentinel.run("SENTINEL REMOVE lone").await;
+    assert_says(connected, "knows only 1 of the 2 Sentinels");
 }
 
 /// Also prints what the acknowledgements cost.

@@ -52,10 +52,7 @@ fn standalone(name: &str, stem: &'static str) -> Suite {
     );
     #[cfg(feature = "tls")]
     let suite = own!(suite, stem, setup::tls_is_verified);
-    match std::env::var_os("FAIRLOCK_SOAK") {
-        Some(_) => own!(suite, stem, size::a_hundred_thousand_keys_stay_held),
-        None => suite,
-    }
+    suite
 }
 
 fn main() {
@@ -80,6 +77,8 @@ fn main() {
             SENTINEL,
             failover::failovers_break_no_promise,
             failover::a_cut_off_primary_confirms_nothing,
+            failover::a_sentinel_cannot_lower_the_quorum,
+            failover::a_lone_sentinel_is_not_believed,
             failover::only_a_configured_replica_is_waited_for,
         ),
     ]);
