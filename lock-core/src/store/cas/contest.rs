@@ -37,8 +37,8 @@ pub(super) enum Priority {
     /// Waiters' renewals alone, in a queue of this many clients. Those that joined together renew
     /// together, so they spread out before they collide.
     Upkeep(u32),
-    /// Anything else. In a crowd it stands back while the holder's renewal is overdue.
-    Request { holder_overdue: bool },
+    /// Anything else. In a crowd, joins stand back while the holder's renewal is overdue.
+    Request { stands_back: bool },
 }
 
 /// What carries over when a call is cut short.
@@ -95,7 +95,7 @@ impl<'a> Contest<'a> {
                 (RENEWAL_SLOT * (clients - FEW_CLIENTS)).min(self.patience * 3 / 4);
             self.start_pause();
         }
-        let stands_back = matches!(priority, Priority::Request { holder_overdue: true })
+        let stands_back = matches!(priority, Priority::Request { stands_back: true })
             && self.backoff.window > SLOW;
         if stands_back {
             // The crowd must not come back all at once.

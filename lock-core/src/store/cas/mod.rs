@@ -223,7 +223,9 @@ fn priority(
         let clients: HashSet<_> = before.iter().map(|ticket| ticket.client).collect();
         Priority::Upkeep(clients.len() as u32)
     } else {
-        Priority::Request { holder_overdue }
+        // A renewal or a leave that shares the batch must not be held up with it.
+        let only_joins = ops.iter().all(|op| matches!(op, Op::Join(_)));
+        Priority::Request { stands_back: holder_overdue && only_joins }
     }
 }
 
