@@ -64,7 +64,8 @@ impl PostgresStore {
         let fleeting = |op: &Op| matches!(op, Op::Check { .. } | Op::Leave { durable: false, .. });
         // Others may see a join or renewal before it is on disk, as only its sender relies on it.
         // Committing first and flushing after keeps a hand-over, and the row, from waiting for that.
-        let flush_after = self.contended.load(Relaxed)
+        // A retry does not: behind a stalled standby, each one would leave a backend waiting.
+        let flush_after = self.contended.swap(false, Relaxed)
             && !ops().all(fleeting)
             && ops().all(|op| fleeting(op) || matches!(op, Op::Join(_) | Op::Renew { .. }));
         let mut sql = begin(batch.patience, !flush_after && !ops().all(fleeting));
