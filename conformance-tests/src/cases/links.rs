@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use lock_core::prelude::*;
-use tokio::time::sleep;
+use tokio::{runtime::Handle, time::sleep};
 
-use super::{errors::check_outage, loss::check_loss_comes_first};
+use super::{cleanup::on_own_runtime, errors::check_outage, loss::check_loss_comes_first};
 use crate::{Case, Client, Pending, Relay};
 
 pub async fn silence_is_noticed_before_the_successor(case: Case) {
@@ -102,6 +102,24 @@ pub async fn a_dead_wakeup_channel_is_replaced(case: Case) {
             case.within(case.scale.long_lease / 2, "a grant with no wake-up", waiter.end()).await;
         granted.expect("the waiter is granted").release().await.expect("a held guard releases");
     }
+}
+
+/// The client was made on one runtime, which then blocks, and its waiter is on another.
+pub async fn a_blocked_runtime_holds_up_no_wakeup(case: Case) {
+    let (a, inner, outer) = (case.client().await, case.clone(), Handle::current());
+    let guard = case.hold(&a, case.request()).await;
+    let granted = on_own_runtime(async move {
+        let b = inner.client().await;
+        let waiter = {
+            let _elsewhere = outer.enter();
+            Pending::start(&b, inner.request())
+        };
+        until_pushed(&inner, &b).await;
+        drop(guard);
+        std::thread::sleep(inner.scale.prompt);
+        waiter.has_ended()
+    });
+    assert!(granted.await, "the grant waited for the blocked runtime");
 }
 
 /// Waits until a waiting client has a wake-up channel, and has stopped polling.

@@ -72,7 +72,9 @@ pub(crate) fn all() -> Vec<Spec> {
             a_lost_reply_leaves_one_ticket, a_stuck_renewal_does_not_outlive_release,
             a_silent_store_is_never_busy, a_release_during_subscription_is_seen,
             a_slow_link_gives_a_grant_or_an_error, a_short_lease_does_not_hurt_a_long_one;
-        Together [Wakeups] links: a_dead_wakeup_channel_is_replaced, connections_do_not_grow;
+        Together [Wakeups] links:
+            a_dead_wakeup_channel_is_replaced, a_blocked_runtime_holds_up_no_wakeup,
+            connections_do_not_grow;
         Together [Processes] processes: a_paused_holder_learns_of_its_loss, killed_waiters_cost_one_lease;
         Alone [Processes] processes: eight_processes_keep_a_count, faults_break_no_promise;
         Soak [Processes] processes: soak;

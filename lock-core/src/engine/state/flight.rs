@@ -87,7 +87,7 @@ impl State {
         }
     }
 
-    fn expect_work_sender(&mut self, now: Time) {
+    pub(super) fn expect_work_sender(&mut self, now: Time) {
         if self.unattended_since.is_none() && !self.profile.immediate {
             self.unattended_since = Some(now);
             self.alarm(now + Self::UNATTENDED);

@@ -85,6 +85,8 @@ pub(super) struct State {
     has_waited: bool,
     /// Whether the work sender's runtime was found blocked or gone.
     has_stalled: bool,
+    /// When to see next whether that runtime still runs.
+    probe_at: Time,
     untidy: bool,
     closed: bool,
     effects: Effects,
@@ -116,6 +118,7 @@ impl State {
             awake_since: Time::ZERO,
             has_waited: false,
             has_stalled: false,
+            probe_at: Time::ZERO,
             untidy: false,
             closed: false,
             effects: Effects::default(),

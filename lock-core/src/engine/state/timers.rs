@@ -12,6 +12,8 @@ use crate::{Error, StoreError};
 const TICK_TIMERS: usize = 1024;
 /// A tick this late shows that the process was not running.
 const PAUSED: Duration = Duration::from_millis(100);
+/// How often the runtime that wake-ups arrive on must show that it runs.
+const PROBE_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Timer {
@@ -48,11 +50,27 @@ impl State {
                 Timer::Key(id) => self.tick_key(id, now),
             }
         }
+        let probe = self.probe(now);
         let flights = self.flights.values().map(|flight| flight.deadline);
         let unattended = self.unattended_since.map(|since| since + Self::UNATTENDED);
         let timer = self.timers.first().map(|&(due, _)| due);
-        self.next_tick = flights.chain(unattended).chain(timer).min().unwrap_or(Time::NEVER);
+        let times = flights.chain(unattended).chain(timer).chain(probe);
+        self.next_tick = times.min().unwrap_or(Time::NEVER);
         self.next_tick
+    }
+
+    /// Wake-ups arrive on the work sender's runtime until it stalls. With nothing to send that
+    /// would go unnoticed, so the sender is called now and then. Gives the time of the next call.
+    fn probe(&mut self, now: Time) -> Option<Time> {
+        if !self.pushed || self.has_stalled || self.profile.immediate || self.entries.is_empty() {
+            return None;
+        }
+        if self.probe_at <= now {
+            self.probe_at = now + PROBE_EVERY;
+            self.effects.senders[Role::Work as usize] = true;
+            self.expect_work_sender(now);
+        }
+        Some(self.probe_at)
     }
 
     fn tick_entry(&mut self, slot: Slot, now: Time) {
