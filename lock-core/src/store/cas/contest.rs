@@ -49,6 +49,18 @@ pub(super) struct Backoff {
     pause: Option<(Duration, Duration)>,
 }
 
+impl Backoff {
+    /// The last call may have had far more patience than the next.
+    fn within(self, widest: Duration) -> Self {
+        let pause = self.pause.map(|(since, length)| (since, length.min(widest)));
+        Self { window: self.window.min(widest), pause }
+    }
+}
+
+fn widest(patience: Duration) -> Duration {
+    WIDEST.min(patience.saturating_add(patience / 4))
+}
+
 /// One call's attempts to write a key.
 pub(super) struct Contest<'a> {
     memory: &'a Mutex<Memory>,
@@ -74,7 +86,9 @@ impl<'a> Contest<'a> {
         let now = host.now();
         let (record, backoff) = match memory.lock().take(key) {
             Some(Note::Saw(record)) => (Some(record), Backoff::default()),
-            Some(Note::Crowded { at, backoff }) if now < at + WIDEST => (None, backoff),
+            Some(Note::Crowded { at, backoff }) if now < at + WIDEST => {
+                (None, backoff.within(widest(patience)))
+            }
             _ => (None, Backoff::default()),
         };
         let (deadline, hurried, writing_since) = (now.saturating_add(patience), false, None);
@@ -141,7 +155,7 @@ impl<'a> Contest<'a> {
         let read = self.memory.lock().reading.map(|read| read.received.saturating_sub(read.sent));
         let slowness = took.div_duration_f64(SLOW + read.unwrap_or_default() * SLOW_READS);
         let window = took.mul_f64(2.0 + slowness);
-        let widest = WIDEST.min(self.patience.saturating_add(self.patience / 4));
+        let widest = widest(self.patience);
         self.backoff.window = window.max(self.backoff.window / 2).max(NARROWEST).min(widest);
         slowness
     }
