@@ -22,6 +22,8 @@ pub struct Actor {
     pub process: Process,
     /// Nothing goes wrong for a healthy client, whatever happens to the others.
     pub healthy: bool,
+    /// Whether its store has wake-ups.
+    pub pushed: bool,
     pub server: Server,
     pub monitor: Arc<Mutex<Monitor>>,
 }
@@ -89,7 +91,12 @@ impl Actor {
         let (key, mode) = (request.key(), request.get_mode());
         let (ahead, writes, asked) =
             (self.server.tickets(key), self.server.writes(), self.server.now());
-        let granted = self.locks.lock(request).await;
+        let tag = format!("#{}", self.monitor.lock().next_request());
+        let granted = tokio::select! {
+            biased;
+            granted = self.locks.lock(request.clone().metadata(&tag)) => granted,
+            () = self.overlooked(key, &tag) => panic!("expiry: {tag} was first, and not granted"),
+        };
         let was_free = ahead.is_empty() && self.server.writes() == writes;
         let refused = matches!(granted, Err(Error::Timeout { .. })) && self.healthy;
         assert!(!(refused && was_free), "honest errors: a free key was reported busy");
@@ -117,6 +124,22 @@ impl Actor {
             monitor.keep(key, token, mode, until, false);
         }
         Ok(guard)
+    }
+
+    /// Ends once a healthy client's ticket has been first in a store that pushes for longer than
+    /// drift explains. Its next renewal would get it the grant, so nothing else shows such a delay.
+    async fn overlooked(&self, key: &str, tag: &str) {
+        if !(self.healthy && self.pushed) {
+            return std::future::pending().await;
+        }
+        let mut looks = 0;
+        while looks < 6 {
+            sleep(ms(10)).await;
+            let tickets = self.server.tickets(key);
+            let first = tickets.iter().find(|ticket| ticket.deadline > self.server.now());
+            looks =
+                if first.is_some_and(|first| first.label.ends_with(tag)) { looks + 1 } else { 0 };
+        }
     }
 
     /// Keeps even a lost guard for the whole time, as a careless program would.

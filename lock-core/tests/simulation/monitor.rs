@@ -16,6 +16,7 @@ use crate::{host::Process, stores::Server};
 pub struct Monitor {
     server: Server,
     keys: BTreeMap<String, Key>,
+    requests: u64,
     pub grants: u64,
     pub losses: u64,
 }
@@ -59,7 +60,12 @@ fn conflict(a: Mode, b: Mode) -> bool {
 
 impl Monitor {
     pub fn new(server: Server) -> Self {
-        Self { server, keys: BTreeMap::new(), grants: 0, losses: 0 }
+        Self { server, keys: BTreeMap::new(), requests: 0, grants: 0, losses: 0 }
+    }
+
+    pub fn next_request(&mut self) -> u64 {
+        self.requests += 1;
+        self.requests
     }
 
     /// Checks a new guard against everything else on its key, and starts to watch it.
@@ -119,6 +125,11 @@ impl Monitor {
 
     /// What a guard promises must be what the store has promised it.
     pub fn check_backed(&self, guard: &Guard, process: &Process) {
+        let watched = self.keys.get(guard.key()).into_iter().flat_map(|key| &key.guards);
+        let mut own = watched.filter(|other| std::ptr::eq(other.guard.as_ptr(), guard));
+        let told = own.any(|own| own.told.0.load(Relaxed));
+        assert!(!(told && guard.is_held()), "a guard is held again after lost() fired");
+
         let left = process.really(guard.valid_for());
         let tickets = self.server.tickets(guard.key());
         let deadline =

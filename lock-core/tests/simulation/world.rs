@@ -3,7 +3,7 @@
 use std::{panic::resume_unwind, sync::Arc};
 
 use futures_util::future::join_all;
-use lock_core::{engine::Setup, store::Cas};
+use lock_core::{Error, Loss, engine::Setup, prelude::*, store::Cas};
 use parking_lot::Mutex;
 use tokio::{
     runtime::{Builder, Handle},
@@ -22,6 +22,8 @@ use crate::{
 
 /// Far longer than all the holds and leases of a schedule, one after another.
 const DRAINED: u64 = 300 * LEASE;
+/// Above the longest that a client waits for a batch before it sends it again.
+const LONGEST_PATIENCE: u64 = 8000;
 
 /// Gives the number of grants, and of guards that were lost.
 pub fn play(kind: StoreKind, schedule: &Schedule) -> (u64, u64) {
@@ -92,7 +94,8 @@ fn connect(
         }
     };
     let locks = setup.host(host).start();
-    Actor { locks, process, healthy: plan.is_healthy(), server, monitor: monitor.clone() }
+    let (healthy, pushed) = (plan.is_healthy(), kind == StoreKind::Batch);
+    Actor { locks, process, healthy, pushed, server, monitor: monitor.clone() }
 }
 
 /// Runs one client to its end, or gives back its process and tasks if it crashed.
@@ -128,6 +131,16 @@ async fn live(
         let tickets = KEYS.iter().flat_map(|key| actor.server.tickets(key)).filter(own);
         let left: Vec<_> = tickets.filter(|ticket| ticket.deadline > actor.server.now()).collect();
         assert!(left.is_empty(), "drop cleans up: {left:?} stayed");
+    }
+    if !actor.healthy {
+        sleep(ms(CALM + LONGEST_PATIENCE)).await;
+        let request = Request::new(KEYS[0]).lease(ms(LEASE));
+        let recovered = actor.locks.lock(request).await;
+        let revoked = matches!(recovered, Err(Error::Lost { loss: Loss::Revoked, .. }));
+        assert!(
+            recovered.is_ok() || revoked,
+            "once the faults stop, a client works: {recovered:?}"
+        );
     }
     None
 }
