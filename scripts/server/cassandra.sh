@@ -45,7 +45,7 @@ XML
 }
 
 # The client port also takes TLS, with the certificate in $dir/certificate.pem.
-make_certificate() {
+make_keystore() {
     find_java
     local keytool=("$(dirname "$(realpath "$java")")/keytool" -keystore "$dir/keystore" -storepass fairlock -alias node)
     "${keytool[@]}" -genkeypair -keyalg RSA -dname CN=fairlock -ext SAN=ip:127.0.0.1,ip:127.0.0.2,ip:127.0.0.3
@@ -53,7 +53,7 @@ make_certificate() {
 }
 
 configure_node() {
-    [[ -f $dir/keystore ]] || make_certificate
+    [[ -f $dir/keystore ]] || make_keystore
     local commitlog='commitlog_sync: batch'
     case ${FAIRLOCK_CASSANDRA_COMMITLOG:-batch} in
     batch) ;;
