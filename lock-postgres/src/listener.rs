@@ -47,8 +47,8 @@ pub(crate) async fn listen<F: Future<Output = Result<Vec<PgRow>, Failure>>>(
     wakeups.ready();
     loop {
         match timeout(HEARTBEAT, receive(&mut listener, wakeups)).await {
-            Ok(received) => drop(received?),
-            Err(_) => drop(in_time(listener.execute("SELECT")).await?),
+            Ok(received) => _ = received?,
+            Err(_) => _ = in_time(listener.execute("SELECT")).await?,
         }
     }
 }
