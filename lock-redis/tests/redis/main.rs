@@ -52,7 +52,10 @@ fn standalone(name: &str, stem: &'static str) -> Suite {
     );
     #[cfg(feature = "tls")]
     let suite = own!(suite, stem, setup::tls_is_verified);
-    suite
+    match std::env::var_os("FAIRLOCK_SOAK") {
+        Some(_) => own!(suite, stem, size::a_hundred_thousand_keys_stay_held),
+        None => suite,
+    }
 }
 
 fn main() {

@@ -58,3 +58,16 @@ pub async fn a_long_queue_costs_no_more_for_each_operation(case: Case, stem: &st
     let each = (commands().await - before) / WAITERS;
     assert!(each < 30, "{each} commands for each waiter");
 }
+
+pub async fn a_hundred_thousand_keys_stay_held(case: Case, stem: &str) {
+    let url = with_options(&Space::new(&case, stem).url, "max_lease=30s&restart_wait=false");
+    let locks = RedisLocks::connect(&url).await.expect("a client");
+    let mut guards = Vec::new();
+    for thousand in 0..100 {
+        let keys = (0..1000).map(|n| locks.lock(format!("{thousand}/{n}")));
+        guards.extend(futures_util::future::try_join_all(keys).await.expect("grants"));
+    }
+    sleep(lock_core::limits::DEFAULT_LEASE * 3).await;
+    assert_eq!(guards.iter().filter(|guard| !guard.is_held()).count(), 0, "guards were lost");
+    assert_eq!(locks.list("").await.expect("a list").len(), guards.len());
+}
