@@ -2,6 +2,7 @@
 
 mod cassandra_sync;
 mod contention;
+mod formats;
 mod own;
 mod statements;
 mod wire;
@@ -100,7 +101,7 @@ fn main() {
     let cluster = cluster.map(|server| server.without(Need::Relay));
 
     conformance_tests::run([
-        single,
+        formats::add_to(single),
         cassandra_sync::add_to(Suite::optional("cassandra_sync", mixed)),
         contention::add_to(Suite::optional("cluster", cluster)),
     ]);

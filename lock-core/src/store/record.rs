@@ -44,3 +44,7 @@ pub(super) fn decode(state: Option<&[u8]>) -> Result<Contents, StoreError> {
     let queue = Queue::restore(last_token, capacity, tickets, BYTE_LIMIT);
     Ok(Contents { queue, keep_until, leases })
 }
+
+#[cfg(test)]
+#[path = "record_test.rs"]
+mod formats;

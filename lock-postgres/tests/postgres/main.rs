@@ -1,5 +1,6 @@
 //! The conformance suite on PostgreSQL, directly and through PgBouncer.
 
+mod formats;
 mod own;
 mod pooler;
 mod tls;
@@ -15,7 +16,7 @@ fn main() {
     let direct = server("FAIRLOCK_POSTGRES").map(|server| server.wakeups_after("LISTEN"));
     let encrypted = server("FAIRLOCK_POSTGRES_TLS").filter(|_| cfg!(feature = "tls"));
     conformance_tests::run([
-        own::add_to(Suite::optional("postgres", direct)),
+        formats::add_to(own::add_to(Suite::optional("postgres", direct))),
         pooler::add_to(Suite::optional("pgbouncer", server("FAIRLOCK_PGBOUNCER"))),
         tls::add_to(Suite::optional("encrypted", encrypted).cleared()),
     ]);

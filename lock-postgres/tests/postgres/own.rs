@@ -26,23 +26,23 @@ pub fn add_to(suite: Suite) -> Suite {
 }
 
 /// A database of the case's own, and a role without rights that has the same name.
-struct Scratch {
+pub struct Scratch {
     name: String,
-    url: Url,
+    pub url: Url,
 }
 
 fn server_url() -> Url {
     std::env::var("FAIRLOCK_POSTGRES_URL").expect("a URL").parse().expect("a valid URL")
 }
 
-async fn execute(url: &Url, sql: &str) -> (PgConnection, u64) {
+pub async fn execute(url: &Url, sql: &str) -> (PgConnection, u64) {
     let mut connection = PgConnection::connect(url.as_str()).await.expect("a connection");
     let done = sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut connection).await.expect(sql);
     (connection, done.rows_affected())
 }
 
 impl Scratch {
-    async fn new(options: &str) -> Self {
+    pub async fn new(options: &str) -> Self {
         let (name, mut url) = (format!("fairlock_test_{}", fastrand::u64(..)), server_url());
         execute(&url, &format!("CREATE DATABASE {name} TEMPLATE template0 {options}")).await;
         execute(&url, &format!("CREATE ROLE {name} LOGIN PASSWORD 'secret'")).await;
@@ -58,11 +58,11 @@ impl Scratch {
         url
     }
 
-    async fn connect(&self) -> Locks {
+    pub async fn connect(&self) -> Locks {
         Locks::new(PostgresLocks::connect(self.url.as_str()).await.expect("a client"))
     }
 
-    async fn discard(self) {
+    pub async fn discard(self) {
         execute(&server_url(), &format!("DROP DATABASE {} WITH (FORCE)", self.name)).await;
         execute(&server_url(), &format!("DROP ROLE {}", self.name)).await;
     }

@@ -4,6 +4,7 @@ mod cluster;
 mod deployment;
 mod failover;
 mod forgetting;
+mod formats;
 mod setup;
 mod size;
 
@@ -61,9 +62,9 @@ fn standalone(name: &str, stem: &'static str) -> Suite {
 fn main() {
     let whole = |name, stem| Suite::optional(name, Deployment::new(stem));
     conformance_tests::run([
-        whole("redis", REDIS),
-        whole("valkey", VALKEY),
-        whole("cluster", CLUSTER),
+        formats::add_to(whole("redis", REDIS), REDIS),
+        formats::add_to(whole("valkey", VALKEY), VALKEY),
+        formats::add_to(whole("cluster", CLUSTER), CLUSTER),
         whole("sentinel", SENTINEL),
         standalone("redis", REDIS),
         standalone("valkey", VALKEY),
