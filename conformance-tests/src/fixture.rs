@@ -1,8 +1,12 @@
 use std::{ops::Deref, sync::Arc, time::Duration};
 
-use lock_core::{BoxError, DistributedLock, Locks, async_trait};
+use lock_core::{
+    BoxError, DistributedLock, Locks, async_trait,
+    engine::{Engine, Setup},
+};
+use tokio::sync::watch;
 
-use crate::Relay;
+use crate::{Relay, severable::Severable};
 
 /// What a backend's author supplies. Cases run side by side on one store, each on keys of its own.
 #[async_trait]
@@ -97,6 +101,14 @@ impl Client {
         set_severed: impl Fn(bool) + Send + Sync + 'static,
     ) -> Self {
         Self { locks: Locks::new(locks), set_severed: Arc::new(set_severed), relay: None }
+    }
+
+    /// Starts an engine on a store or a [`Setup`]. While it is severed, its calls fail before they
+    /// reach the store, and it gets no wake-ups.
+    pub fn start(setup: impl Into<Setup>) -> Self {
+        let severed = watch::Sender::new(false);
+        let setup = setup.into().wrap(|store| Severable { store, severed: severed.clone() });
+        Self::new(Engine::new(setup), move |now| _ = severed.send_replace(now))
     }
 
     /// A client whose every connection goes through `relay`.

@@ -36,6 +36,7 @@ pub mod faults;
 mod fixture;
 mod relay;
 mod server;
+mod severable;
 mod suite;
 mod worker;
 

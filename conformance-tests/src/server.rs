@@ -1,9 +1,12 @@
-use lock_core::{BoxError, BoxFuture, Forward, Locks, async_trait, engine::Engine};
+use lock_core::{
+    Backend, BoxError, BoxFuture, async_trait,
+    engine::{Engine, Setup},
+};
 use url::Url;
 
 use crate::{Client, Fixture, Need, Relay, Scale};
 
-type Connect = dyn Fn(String) -> BoxFuture<'static, lock_core::Result<Engine>> + Send + Sync;
+type Connect = dyn Fn(String) -> BoxFuture<'static, lock_core::Result<Setup>> + Send + Sync;
 
 /// A fixture for an engine-based backend on a server that the environment names.
 ///
@@ -20,22 +23,18 @@ pub struct Server {
 }
 
 impl Server {
-    /// Gives `None` if the URL is not set. `connect` makes a client from a URL.
-    pub fn from_env<L, F>(
+    /// Gives `None` if the URL is not set. `parse` gives a client's settings from a URL.
+    pub fn from_env<B: Backend>(
         stem: &str,
-        connect: impl Fn(String) -> F + Send + Sync + 'static,
-    ) -> Option<Self>
-    where
-        L: Forward<Target = Engine>,
-        F: Future<Output = lock_core::Result<L>> + Send + 'static,
-    {
+        parse: impl Fn(&str) -> lock_core::Result<B> + Send + Sync + 'static,
+    ) -> Option<Self> {
         let faults = std::env::var(format!("{stem}_FAULTS")).unwrap_or_default();
         Some(Self {
             url: std::env::var(format!("{stem}_URL")).ok().filter(|url| !url.is_empty())?,
             faults: faults.split_terminator(';').map(str::to_owned).collect(),
             connect: Box::new(move |url| {
-                let connected = connect(url);
-                Box::pin(async move { Ok(connected.await?.target().clone()) })
+                let settings = parse(&url);
+                Box::pin(async move { settings?.open().await })
             }),
             scale: Scale::default(),
             lacks: Vec::new(),
@@ -50,7 +49,7 @@ impl Server {
     }
 
     /// Declares what the backend does not offer. Without [`Need::Relay`], as for a driver that
-    /// learns its servers' own addresses, a client is severed by [`Engine::simulate_outage`].
+    /// learns its servers' own addresses, a client is severed [at its store](Client::start).
     pub fn without(mut self, need: Need) -> Self {
         self.lacks.push(need);
         self
@@ -67,12 +66,11 @@ impl Server {
 impl Fixture for Server {
     async fn client(&self) -> Result<Client, BoxError> {
         if !self.offers(Need::Relay) {
-            let engine = (self.connect)(self.url.clone()).await?;
-            return Ok(Client::new(engine.clone(), move |severed| engine.simulate_outage(severed)));
+            return Ok(Client::start((self.connect)(self.url.clone()).await?));
         }
         let (relay, url) = Relay::before(&Url::parse(&self.url)?)?;
         relay.mark(self.wakeup_marker);
-        Ok(Client::relayed(Locks::new((self.connect)(url.into()).await?), relay))
+        Ok(Client::relayed(Engine::new((self.connect)(url.into()).await?), relay))
     }
 
     fn scale(&self) -> Scale {

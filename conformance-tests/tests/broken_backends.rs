@@ -5,9 +5,9 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use conformance_tests::{Client, Fixture, Suite};
 use lock_core::{
     BoxError, StoreError, Token, async_trait,
-    engine::{Background, Engine, Host},
+    engine::{Background, Host},
     store::{
-        Batch, ClientId, Op, Outcome, Profile, Reply, Snapshot, Store, Ticket, Waiting, micros,
+        Batch, Capabilities, ClientId, Op, Outcome, Reply, Snapshot, Store, Ticket, Waiting, micros,
     },
 };
 use parking_lot::Mutex;
@@ -87,17 +87,10 @@ impl Line {
                 }
                 let resets = flaw == Flaw::TokenResets && self.tickets.is_empty();
                 self.last_token = if resets { 1 } else { self.last_token + 1 };
-                let ticket = Ticket {
-                    id,
-                    token: Token::new(self.last_token),
-                    client: ClientId(0),
-                    weight: join.weight,
-                    joined: now(),
-                    deadline: deadline(join.lease),
-                    kept_until: 0,
-                    revoked: false,
-                    label: join.label.clone(),
-                };
+                let token = Token::new(self.last_token);
+                let mut ticket = Ticket::new(id, token, ClientId(0), deadline(join.lease));
+                (ticket.weight, ticket.joined, ticket.label) =
+                    (join.weight, now(), join.label.clone());
                 self.tickets.insert(place, ticket);
                 place
             }
@@ -108,17 +101,16 @@ impl Line {
         if place == 0 {
             return Outcome::Granted(token);
         }
-        let recheck = Duration::from_millis(10);
-        Outcome::Waiting(Waiting { token, follows: None, place: 1, recheck, withheld: None })
+        Outcome::Waiting(Waiting::new(token, Duration::from_millis(10)))
     }
 }
 
 #[async_trait]
 impl Store for Broken {
-    fn profile(&self) -> Profile {
-        let mut profile = Profile::default();
-        profile.exclusive_only = true;
-        profile
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::default();
+        capabilities.exclusive_only = true;
+        capabilities
     }
 
     async fn apply(&self, batch: &Batch) -> Result<Vec<Reply>, StoreError> {
@@ -131,10 +123,12 @@ impl Store for Broken {
     }
 
     async fn queue(&self, key: &str) -> Result<Snapshot, StoreError> {
-        let tickets =
-            self.keys.lock().get(key).map(|line| line.tickets.clone()).unwrap_or_default();
-        let capacity = lock_core::Mode::Exclusive.capacity();
-        Ok(Snapshot { key: key.to_owned(), now: now(), capacity, tickets, withheld_above: None })
+        let mut queue = Snapshot::new(key, now());
+        queue.capacity = lock_core::Mode::Exclusive.capacity();
+        queue
+            .tickets
+            .extend(self.keys.lock().get(key).into_iter().flat_map(|line| line.tickets.clone()));
+        Ok(queue)
     }
 
     async fn queues(&self, _prefix: &str) -> Result<Vec<Snapshot>, StoreError> {
@@ -145,8 +139,7 @@ impl Store for Broken {
 #[async_trait]
 impl Fixture for Broken {
     async fn client(&self) -> Result<Client, BoxError> {
-        let engine = Engine::new(self.clone());
-        Ok(Client::new(engine.clone(), move |severed| engine.simulate_outage(severed)))
+        Ok(Client::start(self.clone()))
     }
 }
 

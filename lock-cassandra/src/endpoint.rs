@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use crate::{config::invalid_url, failure, tls};
 
 const DEFAULT_PORT: u16 = 9042;
-pub(crate) const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
+pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub(crate) enum Endpoint {
@@ -28,8 +28,8 @@ impl Endpoint {
             Self::Shared(session) => return Ok(session.clone()),
         };
         // Boxed, as the driver's future is large enough to slow down every caller's build.
-        let built = timeout(CONNECT_PATIENCE, Box::pin(builder.build())).await;
-        let built = built.map_err(|_| StoreError::silence(CONNECT_PATIENCE))?;
+        let built = timeout(CONNECT_TIMEOUT, Box::pin(builder.build())).await;
+        let built = built.map_err(|_| StoreError::silence(CONNECT_TIMEOUT))?;
         built.map(Arc::new).map_err(failure::of_connecting)
     }
 }

@@ -27,7 +27,7 @@ use cassandra_sync::WithRows;
 pub use config::CassandraConfig;
 use link::Link;
 use lock_core::{
-    Forward, Result,
+    Backend, DistributedLock, Forward, Result, async_trait,
     engine::{Engine, Setup, TokioHost},
     store::Cas,
 };
@@ -62,26 +62,42 @@ impl CassandraLocks {
     /// # Panics
     /// Outside a tokio runtime.
     pub async fn open(config: CassandraConfig) -> Result<Self> {
-        let runtime = TokioHost::current().expect("CassandraLocks needs a tokio runtime");
-        let (near, far) = tokio::try_join!(Link::open(&config), Link::open_background(&config))?;
-        let table = Table::prepare(near.clone(), &config).await?;
-        let background = Cas::new(table.through(far.clone()));
-        let foreground = background.beside(table);
-        let setup = match &config.cassandra_sync {
-            None => Setup::new(background).foreground(foreground, runtime),
-            Some(rows) => {
-                let foreground = WithRows::prepare(foreground, near, rows, &config).await?;
-                Setup::new(foreground.beside(background, far)).foreground(foreground, runtime)
-            }
-        };
-        Ok(Self(setup.start()))
+        Ok(Self(Engine::new(config.open().await?)))
     }
 }
 
 impl Forward for CassandraLocks {
-    type Target = Engine;
+    type Target = dyn DistributedLock;
 
-    fn target(&self) -> &Engine {
+    fn target(&self) -> &Self::Target {
         &self.0
+    }
+}
+
+#[async_trait]
+impl Backend for CassandraConfig {
+    fn parse(url: &str) -> Result<Self> {
+        Self::from_url(url)
+    }
+
+    fn statements(&self) -> Option<String> {
+        Some(self.ddl())
+    }
+
+    fn creating(self) -> Self {
+        self.create_missing()
+    }
+
+    async fn open(self) -> Result<Setup> {
+        let runtime = TokioHost::current().expect("CassandraLocks needs a tokio runtime");
+        let (near, far) = tokio::try_join!(Link::open(&self), Link::open_background(&self))?;
+        let table = Table::prepare(near.clone(), &self).await?;
+        let background = Cas::new(table.through(far.clone()));
+        let callers = background.beside(table);
+        let Some(rows) = &self.cassandra_sync else {
+            return Ok(Setup::new(background).callers_lane(callers, runtime));
+        };
+        let callers = WithRows::prepare(callers, near, rows, &self).await?;
+        Ok(Setup::new(callers.beside(background, far)).callers_lane(callers, runtime))
     }
 }

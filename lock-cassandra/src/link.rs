@@ -26,12 +26,12 @@ use tokio::{
 
 use crate::{
     CassandraConfig,
-    endpoint::{CONNECT_PATIENCE, Endpoint},
+    endpoint::{CONNECT_TIMEOUT, Endpoint},
     failure, reply,
 };
 
 /// How long a session may take to answer a trivial read before another is opened.
-const PING_PATIENCE: Duration = Duration::from_millis(250);
+const PING_TIMEOUT: Duration = Duration::from_millis(250);
 /// The least time between attempts to open one.
 const REOPEN_PAUSE: Duration = Duration::from_millis(50);
 
@@ -104,8 +104,8 @@ impl Link {
         }
         let mut statement = Statement::new(cql);
         statement.set_execution_profile_handle(Some(profile.build().into_handle()));
-        let prepared = timeout(CONNECT_PATIENCE, session.prepare(statement)).await;
-        let prepared = prepared.map_err(|_| StoreError::silence(CONNECT_PATIENCE))?;
+        let prepared = timeout(CONNECT_TIMEOUT, session.prepare(statement)).await;
+        let prepared = prepared.map_err(|_| StoreError::silence(CONNECT_TIMEOUT))?;
         prepared.map_err(|error| failure::of_statement(error.into()))
     }
 
@@ -164,7 +164,7 @@ impl Link {
     async fn mend(&self) {
         let session = self.session();
         let ping = session.query_unpaged(include_str!("cql/ping.cql"), ());
-        if matches!(timeout(PING_PATIENCE, ping).await, Ok(Ok(_))) {
+        if matches!(timeout(PING_TIMEOUT, ping).await, Ok(Ok(_))) {
             return;
         }
         match connect(&self.config).await {

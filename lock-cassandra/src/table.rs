@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::TryStreamExt;
 use lock_core::{
     Error, StoreError, async_trait,
-    store::{CasStore, Profile, Read, Record, Swap},
+    store::{Capabilities, CasStore, Read, Record, Swap, Tuning},
 };
 use scylla::statement::prepared::PreparedStatement;
 
@@ -92,10 +92,10 @@ fn read(version: Option<i64>, state: Option<Vec<u8>>, millis: i64) -> Read {
 
 #[async_trait]
 impl CasStore for Table {
-    fn adjust(&self, profile: &mut Profile) {
-        profile.leases = SHORTEST_LEASE..=*profile.leases.end();
-        profile.slow_answer = SLOW_ANSWER;
-        profile.tidy_every = None;
+    fn adjust(&self, capabilities: &mut Capabilities, tuning: &mut Tuning) {
+        capabilities.leases = SHORTEST_LEASE..=*capabilities.leases.end();
+        tuning.slow_answer = SLOW_ANSWER;
+        tuning.tidy_every = None;
     }
 
     fn clock_skew(&self) -> Duration {

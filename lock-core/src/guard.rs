@@ -39,6 +39,11 @@ impl Guard {
         Self { key: key.into(), token, hold: Box::new(hold) }
     }
 
+    /// The same guard, showing another key. It is for a wrapper that changes keys.
+    pub fn with_key(self, key: impl Into<Arc<str>>) -> Self {
+        Self { key: key.into(), ..self }
+    }
+
     /// The key.
     pub fn key(&self) -> &str {
         &self.key

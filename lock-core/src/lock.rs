@@ -1,11 +1,8 @@
-use std::{pin::Pin, sync::Arc, time::Duration};
+use std::time::Duration;
 
 use async_trait::async_trait;
 
 use crate::{Error, Guard, Handle, KeyStatus, Request, Result, Token};
-
-/// A boxed future that can move between threads.
-pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
 /// A client of one lock store. Callers mostly use it through [`LockExt`](crate::LockExt).
 #[async_trait]
@@ -77,61 +74,5 @@ pub trait DistributedLock: Send + Sync + 'static {
     /// [`Error::Lost`] if the handle is stale or revoked.
     async fn resume_detached(&self, _handle: &Handle, _request: Request) -> Result<Guard> {
         Err(Error::Unsupported("detached locks"))
-    }
-}
-
-/// Implements [`DistributedLock`] for a wrapper, by passing every call to what it wraps.
-pub trait Forward: Send + Sync + 'static {
-    /// The wrapped type.
-    type Target: DistributedLock + ?Sized;
-
-    /// The wrapped client.
-    fn target(&self) -> &Self::Target;
-
-    /// Changes each request on its way through.
-    fn adjust(&self, request: Request) -> Request {
-        request
-    }
-}
-
-impl<T: DistributedLock + ?Sized> Forward for Arc<T> {
-    type Target = T;
-
-    fn target(&self) -> &T {
-        self
-    }
-}
-
-/// Spells out what `async_trait` would, so that the target's boxed future is not boxed again.
-macro_rules! forward {
-    ($this:ident; $($name:ident $(<$life:lifetime>)? ($($arg:ident: $type:ty),*) -> $output:ty = ($($pass:expr),*);)*) => {$(
-        fn $name<'this, $($life,)? 'future>(&'this $this, $($arg: $type),*) -> BoxFuture<'future, Result<$output>>
-        where
-            'this: 'future,
-            $($life: 'future,)?
-            Self: 'future,
-        {
-            $this.target().$name($($pass),*)
-        }
-    )*};
-}
-
-#[diagnostic::do_not_recommend]
-impl<T: Forward> DistributedLock for T {
-    fn complete(&self, request: Request) -> Request {
-        self.target().complete(self.adjust(request))
-    }
-
-    forward! { self;
-        acquire(request: Request) -> Guard = (self.adjust(request));
-        try_acquire(request: Request) -> Option<Guard> = (self.adjust(request));
-        status<'a>(key: &'a str) -> KeyStatus = (key);
-        list<'a>(prefix: &'a str) -> Vec<KeyStatus> = (prefix);
-        revoke<'a>(key: &'a str, token: Token) -> bool = (key, token);
-        close() -> () = ();
-        acquire_detached(request: Request, hold: Duration) -> Handle = (self.adjust(request), hold);
-        extend_detached<'a>(handle: &'a Handle, hold: Duration) -> () = (handle, hold);
-        release_detached<'a>(handle: &'a Handle) -> bool = (handle);
-        resume_detached<'a>(handle: &'a Handle, request: Request) -> Guard = (handle, self.adjust(request));
     }
 }

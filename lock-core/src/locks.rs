@@ -1,6 +1,10 @@
+//! Clients that wrap another: [`Locks`], and the [`Forward`] trait that it and others are built on.
+
 use std::{fmt, sync::Arc, time::Duration};
 
-use crate::{DistributedLock, Forward, Request, request::Settings};
+use crate::{
+    BoxFuture, DistributedLock, Guard, Handle, KeyStatus, Request, Result, Token, request::Settings,
+};
 
 /// A cheap, cloneable client of any backend, with defaults for its requests.
 ///
@@ -66,5 +70,146 @@ impl Forward for Locks {
 impl fmt::Debug for Locks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Locks").field("defaults", &self.defaults).finish_non_exhaustive()
+    }
+}
+
+type Answer<'a, T> = BoxFuture<'a, Result<T>>;
+
+/// Implements [`DistributedLock`] for a wrapper, by passing every call to what it wraps.
+///
+/// To change one call, override its `forward_` method. A wrapper that changes keys uses
+/// [`Request::with_key`] on the way in, and [`Guard::with_key`] on the way out.
+pub trait Forward: Send + Sync + 'static {
+    /// The wrapped type. `dyn DistributedLock` keeps it private.
+    type Target: DistributedLock + ?Sized;
+
+    /// The wrapped client.
+    fn target(&self) -> &Self::Target;
+
+    /// Fills in defaults, on each request's way through. A request may pass here more than once.
+    fn adjust(&self, request: Request) -> Request {
+        request
+    }
+
+    /// Stands for [`DistributedLock::acquire`].
+    fn forward_acquire(&self, request: Request) -> Answer<'_, Guard> {
+        self.target().acquire(self.adjust(request))
+    }
+
+    /// Stands for [`DistributedLock::try_acquire`].
+    fn forward_try_acquire(&self, request: Request) -> Answer<'_, Option<Guard>> {
+        self.target().try_acquire(self.adjust(request))
+    }
+
+    /// Stands for [`DistributedLock::status`].
+    fn forward_status<'a>(&'a self, key: &'a str) -> Answer<'a, KeyStatus> {
+        self.target().status(key)
+    }
+
+    /// Stands for [`DistributedLock::list`].
+    fn forward_list<'a>(&'a self, prefix: &'a str) -> Answer<'a, Vec<KeyStatus>> {
+        self.target().list(prefix)
+    }
+
+    /// Stands for [`DistributedLock::revoke`].
+    fn forward_revoke<'a>(&'a self, key: &'a str, token: Token) -> Answer<'a, bool> {
+        self.target().revoke(key, token)
+    }
+
+    /// Stands for [`DistributedLock::close`].
+    fn forward_close(&self) -> Answer<'_, ()> {
+        self.target().close()
+    }
+
+    /// Stands for [`DistributedLock::acquire_detached`].
+    fn forward_acquire_detached(&self, request: Request, hold: Duration) -> Answer<'_, Handle> {
+        self.target().acquire_detached(self.adjust(request), hold)
+    }
+
+    /// Stands for [`DistributedLock::extend_detached`].
+    fn forward_extend_detached<'a>(&'a self, handle: &'a Handle, hold: Duration) -> Answer<'a, ()> {
+        self.target().extend_detached(handle, hold)
+    }
+
+    /// Stands for [`DistributedLock::release_detached`].
+    fn forward_release_detached<'a>(&'a self, handle: &'a Handle) -> Answer<'a, bool> {
+        self.target().release_detached(handle)
+    }
+
+    /// Stands for [`DistributedLock::resume_detached`].
+    fn forward_resume_detached<'a>(
+        &'a self,
+        handle: &'a Handle,
+        request: Request,
+    ) -> Answer<'a, Guard> {
+        self.target().resume_detached(handle, self.adjust(request))
+    }
+}
+
+impl<T: DistributedLock + ?Sized> Forward for Arc<T> {
+    type Target = T;
+
+    fn target(&self) -> &T {
+        self
+    }
+}
+
+// These are the signatures that `async_trait` would write, but it would box each future again.
+#[diagnostic::do_not_recommend]
+impl<T: Forward> DistributedLock for T {
+    fn complete(&self, request: Request) -> Request {
+        self.target().complete(self.adjust(request))
+    }
+
+    fn acquire<'s: 'f, 'f>(&'s self, request: Request) -> Answer<'f, Guard> {
+        self.forward_acquire(request)
+    }
+
+    fn try_acquire<'s: 'f, 'f>(&'s self, request: Request) -> Answer<'f, Option<Guard>> {
+        self.forward_try_acquire(request)
+    }
+
+    fn status<'s: 'f, 'a: 'f, 'f>(&'s self, key: &'a str) -> Answer<'f, KeyStatus> {
+        self.forward_status(key)
+    }
+
+    fn list<'s: 'f, 'a: 'f, 'f>(&'s self, prefix: &'a str) -> Answer<'f, Vec<KeyStatus>> {
+        self.forward_list(prefix)
+    }
+
+    fn revoke<'s: 'f, 'a: 'f, 'f>(&'s self, key: &'a str, token: Token) -> Answer<'f, bool> {
+        self.forward_revoke(key, token)
+    }
+
+    fn close<'s: 'f, 'f>(&'s self) -> Answer<'f, ()> {
+        self.forward_close()
+    }
+
+    fn acquire_detached<'s: 'f, 'f>(
+        &'s self,
+        request: Request,
+        hold: Duration,
+    ) -> Answer<'f, Handle> {
+        self.forward_acquire_detached(request, hold)
+    }
+
+    fn extend_detached<'s: 'f, 'a: 'f, 'f>(
+        &'s self,
+        handle: &'a Handle,
+        hold: Duration,
+    ) -> Answer<'f, ()> {
+        self.forward_extend_detached(handle, hold)
+    }
+
+    fn release_detached<'s: 'f, 'a: 'f, 'f>(&'s self, handle: &'a Handle) -> Answer<'f, bool> {
+        self.forward_release_detached(handle)
+    }
+
+    fn resume_detached<'s: 'f, 'a: 'f, 'f>(
+        &'s self,
+        handle: &'a Handle,
+        request: Request,
+    ) -> Answer<'f, Guard> {
+        self.forward_resume_detached(handle, request)
     }
 }

@@ -1,108 +1,9 @@
 use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
-use humantime::format_duration;
-use serde::Serialize;
-
-use crate::{Error, Result};
-
-/// The limits that every backend shares.
-pub mod limits {
-    use std::time::Duration;
-
-    use crate::{Error, Result};
-
-    /// The longest key or request name, in bytes.
-    pub const KEY_BYTES: usize = 1024;
-    /// The longest metadata, in bytes.
-    pub const METADATA_BYTES: usize = 4096;
-    /// The shortest lease. A backend may need a longer one.
-    pub const SHORTEST_LEASE: Duration = Duration::from_millis(100);
-    /// The longest lease. A backend may need a shorter one.
-    pub const LONGEST_LEASE: Duration = Duration::from_secs(24 * 60 * 60);
-    /// The lease of a request that names none.
-    pub const DEFAULT_LEASE: Duration = Duration::from_secs(15);
-    /// The most permits that a semaphore can have.
-    pub const SEMAPHORE_SIZE: u32 = 1_000_000_000;
-    /// The most tickets in one key's queue.
-    pub const QUEUE_TICKETS: usize = 100_000;
-
-    /// Checks that `key` is 1 to [`KEY_BYTES`] bytes without NUL.
-    pub fn check_key(key: &str) -> Result<()> {
-        check_text("key", key)
-    }
-
-    /// Checks a prefix for `list`, which is empty or a valid key.
-    pub fn check_prefix(prefix: &str) -> Result<()> {
-        if prefix.is_empty() { Ok(()) } else { check_text("prefix", prefix) }
-    }
-
-    pub(crate) fn check_text(what: &str, text: &str) -> Result<()> {
-        let problem = match text.len() {
-            1..=KEY_BYTES if text.contains('\0') => format!("{text:?} contains a NUL character"),
-            1..=KEY_BYTES => return Ok(()),
-            bytes => format!("must be 1 to {KEY_BYTES} bytes long, and this one has {bytes}"),
-        };
-        Err(Error::Invalid(format!("the {what} {problem}")))
-    }
-}
-
-/// How a request shares its key.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[serde(tag = "mode", rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Mode {
-    /// The only holder: a mutex, or the write side of a read-write lock.
-    #[default]
-    Exclusive,
-    /// One of any number of shared holders: the read side of a read-write lock.
-    Shared,
-    /// Part of a counting semaphore.
-    Semaphore {
-        /// How many permits this request takes.
-        permits: u32,
-        /// How many permits the semaphore has.
-        size: u32,
-    },
-}
-
-impl Mode {
-    /// A lock is a semaphore too big for its readers to fill, of which a writer takes all.
-    const LOCK_CAPACITY: u32 = i32::MAX as u32;
-
-    /// How much of the key's capacity a ticket in this mode takes.
-    pub fn weight(self) -> u32 {
-        match self {
-            Self::Exclusive => Self::LOCK_CAPACITY,
-            Self::Shared => 1,
-            Self::Semaphore { permits, .. } => permits,
-        }
-    }
-
-    /// The key's capacity, as a ticket in this mode sees it.
-    pub fn capacity(self) -> u32 {
-        self.size().unwrap_or(Self::LOCK_CAPACITY)
-    }
-
-    /// The mode of a stored ticket.
-    pub fn of(weight: u32, capacity: u32) -> Self {
-        match (weight, capacity) {
-            (Self::LOCK_CAPACITY, Self::LOCK_CAPACITY) => Self::Exclusive,
-            (_, Self::LOCK_CAPACITY) => Self::Shared,
-            (permits, size) => Self::Semaphore { permits, size },
-        }
-    }
-
-    pub(crate) fn size(self) -> Option<u32> {
-        match self {
-            Self::Semaphore { size, .. } => Some(size),
-            _ => None,
-        }
-    }
-
-    pub(crate) fn describe(size: Option<u32>) -> String {
-        size.map_or("a lock".to_owned(), |size| format!("a semaphore of size {size}"))
-    }
-}
+use crate::{
+    Error, Mode, Result,
+    limits::{self, check_lease},
+};
 
 /// A key, and how to wait for it and hold it. A string converts into a request with defaults.
 ///
@@ -141,6 +42,11 @@ impl Request {
             min_hold: Duration::ZERO,
             name: None,
         }
+    }
+
+    /// The same request for another key.
+    pub fn with_key(self, key: impl AsRef<str>) -> Self {
+        Self { key: key.as_ref().into(), ..self }
     }
 
     /// The longest wait for the grant. Zero means one try, and `Duration::MAX` means no limit.
@@ -267,28 +173,6 @@ impl Request {
         let cut = self.get_expiry().map_or(lease, |expiry| lease.min(expiry.max(shortest)));
         check_lease(&self.key, "lease", cut, leases).map(|()| cut)
     }
-}
-
-/// Checks a time for which the store is asked to keep a ticket.
-pub(crate) fn check_lease(
-    key: &str,
-    what: &str,
-    asked: Duration,
-    leases: &RangeInclusive<Duration>,
-) -> Result<()> {
-    if leases.contains(&asked) {
-        return Ok(());
-    }
-    let remedy = match asked > *leases.end() {
-        false => "ask for a longer one",
-        true if *leases.end() == limits::LONGEST_LEASE => "ask for a shorter one",
-        true => "ask for a shorter one, or raise the backend's `max_lease` for all its clients",
-    };
-    let [asked, shortest, longest] = [asked, *leases.start(), *leases.end()].map(format_duration);
-    Err(Error::Invalid(format!(
-        "key {key:?}: a {what} of {asked} is outside this backend's lease range of {shortest} to \
-         {longest}: {remedy}"
-    )))
 }
 
 impl<T: AsRef<str>> From<T> for Request {

@@ -27,7 +27,7 @@ mod queues;
 use std::{fmt, sync::Arc};
 
 use lock_core::{
-    Forward, Result, StoreUrl,
+    Backend, DistributedLock, Forward, Result, StoreUrl, async_trait,
     engine::{Engine, Setup},
 };
 use queues::{Connection, Queues};
@@ -44,9 +44,9 @@ impl MemoryStore {
 
     /// A new client, as independent of the others as one in another process.
     pub fn client(&self) -> MemoryLocks {
-        let engine = Setup::new(Connection(self.0.clone())).host(self.0.host.clone()).start();
-        self.0.register(&engine);
-        MemoryLocks { engine, store: self.clone() }
+        let connection = Connection::to(&self.0);
+        let engine = Engine::new(connection.setup());
+        MemoryLocks { engine, connection, store: self.clone() }
     }
 
     /// Makes the key's holders lose it now, and lets the next in line have it. Their guards report
@@ -58,6 +58,29 @@ impl MemoryStore {
     /// While `false`, every client's calls fail as in an outage, and leases run out.
     pub fn set_reachable(&self, reachable: bool) {
         self.0.set_reachable(reachable);
+    }
+}
+
+#[async_trait]
+impl Backend for MemoryStore {
+    fn parse(url: &str) -> Result<Self> {
+        let url = StoreUrl::parse(url)?;
+        url.expect_scheme(&["memory"])?;
+        url.finish()?;
+        let has_host =
+            url.per_host().any(|url| url.host_str().is_some_and(|host| !host.is_empty()));
+        if has_host || !url.path().is_empty() {
+            return Err(lock_core::Error::Invalid(
+                "invalid store URL: `memory:` takes no name, as each one is a fresh store; clone \
+                 the client, or use `MemoryStore::client`, to share one"
+                    .to_owned(),
+            ));
+        }
+        Ok(Self::new())
+    }
+
+    async fn open(self) -> Result<Setup> {
+        Ok(Connection::to(&self.0).setup())
     }
 }
 
@@ -74,9 +97,10 @@ impl fmt::Debug for MemoryStore {
 }
 
 /// One client of a [`MemoryStore`].
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct MemoryLocks {
     engine: Engine,
+    connection: Connection,
     store: MemoryStore,
 }
 
@@ -91,19 +115,7 @@ impl MemoryLocks {
     /// # Errors
     /// [`Error::Invalid`](lock_core::Error::Invalid) for any other URL.
     pub fn connect(url: &str) -> Result<Self> {
-        let url = StoreUrl::parse(url)?;
-        url.expect_scheme(&["memory"])?;
-        url.finish()?;
-        let has_host =
-            url.per_host().any(|url| url.host_str().is_some_and(|host| !host.is_empty()));
-        if has_host || !url.path().is_empty() {
-            return Err(lock_core::Error::Invalid(
-                "invalid store URL: `memory:` takes no name, as each one is a fresh store; clone \
-                 the client, or use `MemoryStore::client`, to share one"
-                    .to_owned(),
-            ));
-        }
-        Ok(Self::new())
+        MemoryStore::parse(url).map(|store| store.client())
     }
 
     /// The store, for more clients and for its test controls.
@@ -113,7 +125,7 @@ impl MemoryLocks {
 
     /// While `false`, this client alone is cut off from the store.
     pub fn set_reachable(&self, reachable: bool) {
-        self.engine.simulate_outage(!reachable);
+        self.connection.set_reachable(reachable);
     }
 }
 
@@ -123,10 +135,16 @@ impl Default for MemoryLocks {
     }
 }
 
-impl Forward for MemoryLocks {
-    type Target = Engine;
+impl fmt::Debug for MemoryLocks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("MemoryLocks").field(&self.engine).finish()
+    }
+}
 
-    fn target(&self) -> &Engine {
+impl Forward for MemoryLocks {
+    type Target = dyn DistributedLock;
+
+    fn target(&self) -> &Self::Target {
         &self.engine
     }
 }

@@ -1,20 +1,23 @@
 //! The store itself: core's queue logic over a map.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use foldhash::HashMap;
 use lock_core::{
     KeyStatus, StoreError, async_trait,
-    engine::{Background, Engine, Host, TokioHost},
+    engine::{Background, Host, Setup, TokioHost},
     store::{
-        Batch, ClientId, KeyOps, Now, Profile, Queue, Reply, Snapshot, Store, Ticket, Wakeup,
+        Batch, Capabilities, ClientId, KeyOps, Now, Queue, Reply, Snapshot, Store, Ticket, Wakeup,
         WakeupKind, Wakeups, micros,
     },
 };
 use parking_lot::Mutex;
 
 pub(crate) struct Queues {
-    pub host: Arc<dyn Host>,
+    host: Arc<dyn Host>,
     inner: Mutex<Inner>,
 }
 
@@ -25,8 +28,14 @@ struct Inner {
     last_token: u64,
     /// Abandoned keys are looked for once the map has grown to this size.
     sweep_at: usize,
-    clients: HashMap<ClientId, Wakeups>,
+    clients: HashMap<ClientId, Listening>,
     unreachable: bool,
+}
+
+#[derive(Clone)]
+struct Listening {
+    wakeups: Wakeups,
+    cut_off: Arc<AtomicBool>,
 }
 
 type Mail = Vec<(ClientId, Wakeup)>;
@@ -38,14 +47,6 @@ impl Queues {
             None => Arc::new(Background),
         };
         Self { host, inner: Mutex::default() }
-    }
-
-    pub fn register(&self, engine: &Engine) {
-        let clients = &mut self.inner.lock().clients;
-        if clients.len() == clients.capacity() {
-            clients.retain(|_, client| client.is_alive());
-        }
-        clients.insert(engine.client(), engine.wakeups());
     }
 
     pub fn set_reachable(&self, reachable: bool) {
@@ -82,17 +83,12 @@ impl Queues {
     fn deliver(&self, mail: Mail) {
         for (client, wakeup) in mail {
             let client = self.inner.lock().clients.get(&client).cloned();
-            if let Some(client) = client {
-                client.deliver(wakeup);
+            // An outage lets a revocation through, so that a test can always end a hold.
+            let passes =
+                |to: &Listening| wakeup.kind == WakeupKind::Revoked || !to.cut_off.load(Relaxed);
+            if let Some(client) = client.filter(passes) {
+                client.wakeups.deliver(wakeup);
             }
-        }
-    }
-
-    fn reach(&self) -> Result<parking_lot::MutexGuard<'_, Inner>, StoreError> {
-        let inner = self.inner.lock();
-        match inner.unreachable {
-            true => Err(StoreError::transient("the memory store was made unreachable")),
-            false => Ok(inner),
         }
     }
 }
@@ -118,36 +114,82 @@ impl Inner {
 }
 
 /// One client's way to the queues.
-pub(crate) struct Connection(pub Arc<Queues>);
+#[derive(Clone)]
+pub(crate) struct Connection {
+    queues: Arc<Queues>,
+    cut_off: Arc<AtomicBool>,
+}
+
+impl Connection {
+    pub fn to(queues: &Arc<Queues>) -> Self {
+        Self { queues: queues.clone(), cut_off: Arc::default() }
+    }
+
+    pub fn setup(&self) -> Setup {
+        Setup::in_place(self.clone()).host(self.queues.host.clone())
+    }
+
+    pub fn set_reachable(&self, reachable: bool) {
+        self.cut_off.store(!reachable, Relaxed);
+        let is_own = |client: &&Listening| Arc::ptr_eq(&client.cut_off, &self.cut_off);
+        let own = self.queues.inner.lock().clients.values().find(is_own).cloned();
+        // Its waiters look again, and so find the outage, or what they missed during it.
+        own.inspect(|own| own.wakeups.ready());
+    }
+
+    fn reach(&self) -> Result<parking_lot::MutexGuard<'_, Inner>, StoreError> {
+        let inner = self.queues.inner.lock();
+        match inner.unreachable || self.cut_off.load(Relaxed) {
+            true => Err(StoreError::transient("the memory store was made unreachable")),
+            false => Ok(inner),
+        }
+    }
+}
+
+/// Ends a client's wake-ups when it is dropped.
+struct Subscription<'a>(&'a Queues, ClientId);
+
+impl Drop for Subscription<'_> {
+    fn drop(&mut self) {
+        self.0.inner.lock().clients.remove(&self.1);
+    }
+}
 
 #[async_trait]
 impl Store for Connection {
-    fn profile(&self) -> Profile {
-        let mut profile = Profile::default();
-        profile.immediate = true;
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::default();
         // It would save nothing here, and `expel` must know who really holds.
-        profile.hand_over = false;
-        profile
+        capabilities.hand_over = false;
+        capabilities
     }
 
     async fn apply(&self, batch: &Batch) -> Result<Vec<Reply>, StoreError> {
-        let (mut inner, mut mail) = (self.0.reach()?, Mail::new());
-        let now = self.0.now();
+        let (mut inner, mut mail) = (self.reach()?, Mail::new());
+        let now = self.queues.now();
         let replies = batch.keys.iter().map(|ops| inner.apply(batch.client, ops, now, &mut mail));
         let replies = replies.collect();
         drop(inner);
-        self.0.deliver(mail);
+        self.queues.deliver(mail);
         Ok(replies)
     }
 
     async fn queue(&self, key: &str) -> Result<Snapshot, StoreError> {
-        let inner = self.0.reach()?;
-        Ok(inner.queues.get(key).unwrap_or(&Queue::default()).snapshot(key, self.0.now()))
+        let inner = self.reach()?;
+        Ok(inner.queues.get(key).unwrap_or(&Queue::default()).snapshot(key, self.queues.now()))
     }
 
     async fn queues(&self, prefix: &str) -> Result<Vec<Snapshot>, StoreError> {
-        let (inner, now) = (self.0.reach()?, self.0.now());
+        let (inner, now) = (self.reach()?, self.queues.now());
         let matching = inner.queues.iter().filter(|(key, _)| key.starts_with(prefix));
         Ok(matching.map(|(key, queue)| queue.snapshot(key, now)).collect())
+    }
+
+    async fn listen(&self, client: ClientId, wakeups: &Wakeups) -> Result<(), StoreError> {
+        let listening = Listening { wakeups: wakeups.clone(), cut_off: self.cut_off.clone() };
+        self.queues.inner.lock().clients.insert(client, listening);
+        let _subscription = Subscription(&self.queues, client);
+        wakeups.ready();
+        std::future::pending().await
     }
 }

@@ -52,7 +52,7 @@ pub(crate) fn apply(schema: &Schema, client: ClientId, keys: &[&KeyOps]) -> Stri
             [Op::Join(_)] => (0, end, 0),
             [leave] if plain_leave(leave) => (end, 0, 0),
             [leave, Op::Join(_)] if plain_leave(leave) => (first, end, 0),
-            [Op::Renew { keep, .. }] if keep.is_zero() => (0, 0, end),
+            [Op::Renew { min_hold, .. }] if min_hold.is_zero() => (0, 0, end),
             _ => (0, 0, 0),
         };
         Array::push_position(&mut ends, end);
@@ -91,14 +91,14 @@ fn push_op(ops: &mut Array, op: &Op, labels: &mut Labels) {
     let or_null =
         |token: &Option<lock_core::Token>| token.map(|t| t.to_string()).unwrap_or_default();
     match op {
-        Op::Join(Join { id, weight, capacity, lease, only_if_free, label }) => {
+        Op::Join(Join { id, weight, capacity, lease, only_if_free, label, .. }) => {
             let kind = if *only_if_free { 't' } else { 'j' };
             let (lease, label) = (micros(*lease), labels.position(label));
             ops.push(format_args!("\"({kind},{id},,{lease},,{weight},{capacity},{label},)\""));
         }
-        Op::Renew { id, token, lease, keep } => {
-            let (token, lease, keep) = (or_null(token), micros(*lease), micros(*keep));
-            ops.push(format_args!("\"(r,{id},{token},{lease},{keep},,,,)\""));
+        Op::Renew { id, token, lease, min_hold } => {
+            let (token, lease, min_hold) = (or_null(token), micros(*lease), micros(*min_hold));
+            ops.push(format_args!("\"(r,{id},{token},{lease},{min_hold},,,,)\""));
         }
         Op::Check { id, token } => ops.push(format_args!("\"(c,{id},{token},,,,,,)\"")),
         Op::Leave { id, token, .. } => {

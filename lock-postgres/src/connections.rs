@@ -45,8 +45,8 @@ impl Connections {
 
 /// Starts a transaction that does not depend on the database's defaults. The server gives up on it
 /// when the client does, so that an abandoned call holds no rows.
-pub(crate) fn begin(patience: Duration, durable: bool) -> String {
-    let (millis, commit) = (patience.as_millis().max(2), if durable { "on" } else { "off" });
+pub(crate) fn begin(timeout: Duration, durable: bool) -> String {
+    let (millis, commit) = (timeout.as_millis().max(2), if durable { "on" } else { "off" });
     format!(
         "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL synchronous_commit = {commit}; \
          SET LOCAL statement_timeout = {millis}; SET LOCAL lock_timeout = {millis};"

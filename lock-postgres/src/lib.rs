@@ -20,7 +20,7 @@ mod store;
 
 pub use config::PostgresConfig;
 use lock_core::{
-    Forward, Result,
+    Backend, DistributedLock, Forward, Result, async_trait,
     engine::{Engine, Setup, TokioHost},
 };
 pub use sqlx;
@@ -52,17 +52,32 @@ impl PostgresLocks {
     /// # Panics
     /// Outside a tokio runtime.
     pub async fn open(config: PostgresConfig) -> Result<Self> {
-        let runtime = TokioHost::current().expect("PostgresLocks needs a tokio runtime");
-        let foreground = PostgresStore::new(&config);
-        foreground.prepare().await?;
-        Ok(Self(Setup::new(PostgresStore::new(&config)).foreground(foreground, runtime).start()))
+        Ok(Self(Engine::new(config.open().await?)))
     }
 }
 
 impl Forward for PostgresLocks {
-    type Target = Engine;
+    type Target = dyn DistributedLock;
 
-    fn target(&self) -> &Engine {
+    fn target(&self) -> &Self::Target {
         &self.0
+    }
+}
+
+#[async_trait]
+impl Backend for PostgresConfig {
+    fn parse(url: &str) -> Result<Self> {
+        Self::from_url(url)
+    }
+
+    fn statements(&self) -> Option<String> {
+        Some(self.ddl())
+    }
+
+    async fn open(self) -> Result<Setup> {
+        let runtime = TokioHost::current().expect("PostgresLocks needs a tokio runtime");
+        let callers = PostgresStore::new(&self);
+        callers.prepare().await?;
+        Ok(Setup::new(PostgresStore::new(&self)).callers_lane(callers, runtime))
     }
 }

@@ -54,9 +54,9 @@ impl Schema {
     pub async fn prepare(
         &self,
         connections: &Connections,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<(), StoreError> {
-        let start = begin(patience, true);
+        let start = begin(timeout, true);
         let version = || connections.run(self.fill("SELECT version FROM {schema}.format"));
         let rows = match version().await {
             Err(failure) if failure.is_missing_schema() => {
@@ -77,7 +77,7 @@ impl Schema {
         }
         // A client that lives for one lock gets no later chance to do its share of tidying. This
         // also shows now, and not at the first lock, that the role may write.
-        connections.run(self.tidy(patience, false)).await?;
+        connections.run(self.tidy(timeout, false)).await?;
         Ok(())
     }
 
@@ -102,10 +102,10 @@ impl Schema {
 
     pub const TIDY_KEYS: i32 = 1000;
 
-    pub fn tidy(&self, patience: Duration, continues: bool) -> String {
+    pub fn tidy(&self, timeout: Duration, continues: bool) -> String {
         format!(
             "{} SELECT {}.tidy({}, {continues})",
-            begin(patience, false),
+            begin(timeout, false),
             self.0,
             Self::TIDY_KEYS
         )

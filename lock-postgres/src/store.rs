@@ -8,7 +8,7 @@ use std::{
 use lock_core::{
     BoxError, StoreError, Token, async_trait,
     store::{
-        Batch, ClientId, KeyOps, Op, Outcome, Profile, Reply, Snapshot, Store, Ticket, Wakeups,
+        Batch, ClientId, KeyOps, Op, Outcome, Reply, Snapshot, Store, Ticket, Tuning, Wakeups,
     },
 };
 use sqlx::{Row, postgres::PgRow};
@@ -21,15 +21,15 @@ use crate::{
     schema::Schema,
 };
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
-const READ_PATIENCE: Duration = Duration::from_secs(60);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a batch of several keys waits for a row before it goes on without that key.
-const ROW_PATIENCE: Duration = Duration::from_millis(100);
+const ROW_TIMEOUT: Duration = Duration::from_millis(100);
 
 pub(crate) struct PostgresStore {
     connections: Connections,
     /// Limits the connections for what is not a batch.
-    errands: Semaphore,
+    side_calls: Semaphore,
     schema: Schema,
     listen: bool,
     /// Whether the last batch left a ticket waiting.
@@ -40,7 +40,7 @@ impl PostgresStore {
     pub fn new(config: &PostgresConfig) -> Self {
         Self {
             connections: Connections::new(config.options.clone()),
-            errands: Semaphore::new(2),
+            side_calls: Semaphore::new(2),
             schema: config.schema.clone(),
             listen: config.listen,
             contended: AtomicBool::new(false),
@@ -48,29 +48,29 @@ impl PostgresStore {
     }
 
     pub async fn prepare(&self) -> Result<(), StoreError> {
-        let prepared = self.schema.prepare(&self.connections, CONNECT_PATIENCE);
-        let prepared = tokio::time::timeout(CONNECT_PATIENCE, prepared).await;
-        prepared.unwrap_or_else(|_| Err(StoreError::silence(CONNECT_PATIENCE)))
+        let prepared = self.schema.prepare(&self.connections, CONNECT_TIMEOUT);
+        let prepared = tokio::time::timeout(CONNECT_TIMEOUT, prepared).await;
+        prepared.unwrap_or_else(|_| Err(StoreError::silence(CONNECT_TIMEOUT)))
     }
 
-    async fn errand(&self, sql: String) -> Result<Vec<PgRow>, Failure> {
-        let _turn = self.errands.acquire().await;
+    async fn side_call(&self, sql: String) -> Result<Vec<PgRow>, Failure> {
+        let _turn = self.side_calls.acquire().await;
         self.connections.run(sql).await
     }
 
     /// Gives every outcome's numbers, as the text of an array.
     async fn call(&self, batch: &Batch, keys: &[&KeyOps]) -> Result<String, Failure> {
         let ops = || keys.iter().flat_map(|key| &key.ops);
-        let fleeting = |op: &Op| matches!(op, Op::Check { .. } | Op::Leave { durable: false, .. });
+        let fleeting = |op: &Op| !op.must_be_durable();
         // Others may see a join or renewal before it is on disk, as only its sender relies on it.
         // Committing first and flushing after keeps a hand-over, and the row, from waiting for that.
         // A retry does not: behind a stalled standby, each one would leave a backend waiting.
         let flush_after = self.contended.swap(false, Relaxed)
             && !ops().all(fleeting)
             && ops().all(|op| fleeting(op) || matches!(op, Op::Join(_) | Op::Renew { .. }));
-        let mut sql = begin(batch.patience, !flush_after && !ops().all(fleeting));
+        let mut sql = begin(batch.timeout, !flush_after && !ops().all(fleeting));
         if keys.len() > 1 {
-            let millis = ROW_PATIENCE.min(batch.patience / 2).as_millis().max(1);
+            let millis = ROW_TIMEOUT.min(batch.timeout / 2).as_millis().max(1);
             sql += &format!("SET LOCAL lock_timeout = {millis};");
         }
         sql += &call::apply(&self.schema, batch.client, keys);
@@ -86,7 +86,7 @@ impl PostgresStore {
     async fn drop_busy(&self, batch: &Batch, keys: &mut Vec<&KeyOps>) -> Result<(), Failure> {
         let sql = include_str!("sql/busy_keys.sql").replace("{names}", &call::names(keys));
         let rows =
-            self.connections.run(begin(batch.patience, false) + &self.schema.fill(&sql)).await?;
+            self.connections.run(begin(batch.timeout, false) + &self.schema.fill(&sql)).await?;
         let busy = rows.iter().map(|row| row.try_get(0)).collect::<Result<Vec<String>, _>>()?;
         keys.retain(|key| !busy.contains(&hex::encode(&*key.key)));
         Ok(())
@@ -100,11 +100,11 @@ impl PostgresStore {
             .replace("{end}", &(first + end));
         let sql = format!(
             "{} SET LOCAL jit = off; {}",
-            begin(READ_PATIENCE, false),
+            begin(READ_TIMEOUT, false),
             self.schema.fill(&sql)
         );
         let mut queues: Vec<Snapshot> = Vec::new();
-        for row in self.errand(sql).await? {
+        for row in self.side_call(sql).await? {
             add_ticket(&mut queues, &row).map_err(StoreError::permanent)?;
             // Renewals share this thread, and a long list must not keep them waiting.
             tokio::task::consume_budget().await;
@@ -118,37 +118,28 @@ fn add_ticket(queues: &mut Vec<Snapshot>, row: &PgRow) -> Result<(), BoxError> {
     let text = |column| {
         Ok::<_, BoxError>(String::from_utf8(hex::decode(row.try_get::<&str, _>(column)?)?)?)
     };
-    let ticket = Ticket {
-        token: Token::new(number(2)?),
-        id: row.try_get::<&str, _>(3)?.parse()?,
-        client: ClientId(number(4)?),
-        weight: number(5)?.try_into()?,
-        joined: number(6)?,
-        deadline: number(7)?,
-        kept_until: number(8)?,
-        revoked: row.try_get(9)?,
-        label: text(10)?.into(),
-    };
+    let (id, token) = (row.try_get::<&str, _>(3)?.parse()?, Token::new(number(2)?));
+    let mut ticket = Ticket::new(id, token, ClientId(number(4)?), number(7)?);
+    (ticket.weight, ticket.joined) = (number(5)?.try_into()?, number(6)?);
+    (ticket.kept_until, ticket.revoked) = (number(8)?, row.try_get(9)?);
+    ticket.label = text(10)?.into();
     let key = text(0)?;
-    match queues.last_mut().filter(|queue| queue.key == key) {
-        Some(queue) => queue.tickets.push(ticket),
-        None => queues.push(Snapshot {
-            key,
-            now: number(11)?,
-            capacity: number(1)?.try_into()?,
-            tickets: vec![ticket],
-            withheld_above: None,
-        }),
-    }
+    let mut queue = match queues.pop_if(|queue| queue.key == key) {
+        Some(queue) => queue,
+        None => Snapshot::new(key, number(11)?),
+    };
+    queue.capacity = number(1)?.try_into()?;
+    queue.tickets.push(ticket);
+    queues.push(queue);
     Ok(())
 }
 
 #[async_trait]
 impl Store for PostgresStore {
-    fn profile(&self) -> Profile {
-        let mut profile = Profile::default();
-        profile.tidy_every = Some(Duration::from_secs(11));
-        profile
+    fn tuning(&self) -> Tuning {
+        let mut tuning = Tuning::default();
+        tuning.tidy_every = Some(Duration::from_secs(11));
+        tuning
     }
 
     async fn apply(&self, batch: &Batch) -> Result<Vec<Reply>, StoreError> {
@@ -174,8 +165,7 @@ impl Store for PostgresStore {
     }
 
     async fn queue(&self, key: &str) -> Result<Snapshot, StoreError> {
-        let empty = || Snapshot { key: key.to_owned(), ..Snapshot::default() };
-        Ok(self.read(key, "00").await?.pop().unwrap_or_else(empty))
+        Ok(self.read(key, "00").await?.pop().unwrap_or_else(|| Snapshot::new(key, 0)))
     }
 
     async fn queues(&self, prefix: &str) -> Result<Vec<Snapshot>, StoreError> {
@@ -187,14 +177,14 @@ impl Store for PostgresStore {
         if !self.listen {
             return Ok(());
         }
-        let notify = |sql| self.errand(sql);
+        let notify = |sql| self.side_call(sql);
         Ok(listener::listen(&self.connections.options, client, wakeups, notify).await?)
     }
 
     async fn tidy(&self) -> Result<(), StoreError> {
         let mut continues = false;
         loop {
-            let rows = self.errand(self.schema.tidy(CONNECT_PATIENCE, continues)).await?;
+            let rows = self.side_call(self.schema.tidy(CONNECT_TIMEOUT, continues)).await?;
             continues =
                 rows.first().is_some_and(|row| row.try_get(0).ok() == Some(Schema::TIDY_KEYS));
             if !continues {

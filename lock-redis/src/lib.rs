@@ -34,7 +34,7 @@ use std::sync::Arc;
 
 pub use config::RedisConfig;
 use lock_core::{
-    Forward, Result,
+    Backend, DistributedLock, Forward, Result, async_trait,
     engine::{Engine, Setup, TokioHost},
 };
 pub use redis;
@@ -67,18 +67,29 @@ impl RedisLocks {
     /// # Panics
     /// Outside a tokio runtime.
     pub async fn open(config: RedisConfig) -> Result<Self> {
-        let runtime = TokioHost::current().expect("RedisLocks needs a tokio runtime");
-        let topology = Arc::new(Topology::new(config));
-        let foreground = RedisStore::new(topology.clone());
-        foreground.prepare().await?;
-        Ok(Self(Setup::new(RedisStore::new(topology)).foreground(foreground, runtime).start()))
+        Ok(Self(Engine::new(config.open().await?)))
     }
 }
 
 impl Forward for RedisLocks {
-    type Target = Engine;
+    type Target = dyn DistributedLock;
 
-    fn target(&self) -> &Engine {
+    fn target(&self) -> &Self::Target {
         &self.0
+    }
+}
+
+#[async_trait]
+impl Backend for RedisConfig {
+    fn parse(url: &str) -> Result<Self> {
+        Self::from_url(url)
+    }
+
+    async fn open(self) -> Result<Setup> {
+        let runtime = TokioHost::current().expect("RedisLocks needs a tokio runtime");
+        let topology = Arc::new(Topology::new(self));
+        let callers = RedisStore::new(topology.clone());
+        callers.prepare().await?;
+        Ok(Setup::new(RedisStore::new(topology)).callers_lane(callers, runtime))
     }
 }

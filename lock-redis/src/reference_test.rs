@@ -33,12 +33,14 @@ fn random_op(random: &mut Rng, variety: u8, ids: u64, queue: &Queue, tokens: &To
     let weight = if variety > 12 { random.u32(1..=3) } else { 3 };
     pair.map(|token| match kind {
         0..=3 => {
-            Op::Join(Join { id: any, weight, capacity, lease, only_if_free, label: "l".into() })
+            let mut join = Join::new(any, lock_core::Mode::of(weight, capacity), lease);
+            join.only_if_free = only_if_free;
+            Op::Join(join)
         }
         4..=6 => Op::Leave { id, token: named.then_some(token), durable: false },
-        7 => Op::Renew { id, token: named.then_some(token), lease, keep: Duration::ZERO },
+        7 => Op::Renew { id, token: named.then_some(token), lease, min_hold: Duration::ZERO },
         8 => Op::Check { id, token },
-        9 => Op::Renew { id, token: None, lease, keep: lease / 2 },
+        9 => Op::Renew { id, token: None, lease, min_hold: lease / 2 },
         10 => Op::Revoke { token },
         _ => Op::Transfer { from: id, to: any, token, lease },
     })

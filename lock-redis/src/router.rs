@@ -1,4 +1,8 @@
 //! Getting script calls to the right servers, and acknowledged by their replicas.
+//!
+//! The driver's cluster client is not used. A `WAIT` counts only the writes of its own connection,
+//! and the quorum must be that of the very server that was written to. That client shares
+//! connections, follows redirections and retries by itself, so it could show neither.
 
 use std::{sync::Arc, sync::atomic::Ordering::Relaxed, time::Duration};
 
@@ -63,10 +67,10 @@ impl Router {
     pub async fn run(
         &self,
         calls: &[Call<'_>],
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Vec<Result<Answer, StoreError>>, StoreError> {
         let started = Instant::now();
-        let map = self.topology.map(&self.connections, patience).await?;
+        let map = self.topology.map(&self.connections, timeout).await?;
         let route = |(call, Call { shard, .. }): (usize, &Call)| Route {
             call,
             node: map.owners[*shard],
@@ -80,12 +84,13 @@ impl Router {
             let visits: Vec<&[Route]> = routes.chunk_by(|a, b| a.node == b.node).collect();
             let (map, alone) = (&map, visits.len() == 1);
             let replies = join_all(visits.iter().map(|&routes| async move {
-                let visit = self.visit(&map.primaries[routes[0].node], routes, calls, patience);
+                let visit = self.visit(&map.primaries[routes[0].node], routes, calls, timeout);
                 if alone {
                     return visit.await;
                 }
-                // One silent server must not cost the others' keys their answers.
-                let visit = timeout_at(started + patience * 7 / 8, visit).await;
+                // Calls span servers only when connecting, or if the map has just changed. A silent
+                // one must not cost the others their answers, so it is given up a little early.
+                let visit = timeout_at(started + timeout * 7 / 8, visit).await;
                 visit.unwrap_or_else(|_| Err(StoreError::silence(started.elapsed())))
             }));
             let mut again = Vec::new();
@@ -145,7 +150,7 @@ impl Router {
         node: &Node,
         routes: &[Route],
         calls: &[Call<'_>],
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Vec<Value>, StoreError> {
         let (config, at) = (&self.topology.config, &node.address);
         let failed = |error| explain(config, at, error);
@@ -168,7 +173,7 @@ impl Router {
         let durable = routes.iter().any(|route| calls[route.call].durable);
         let quorum = if durable { node.quorum() } else { 0 };
         if quorum > 0 {
-            commands.cmd("WAIT").arg(quorum).arg((micros(patience) / 2000).max(1));
+            commands.cmd("WAIT").arg(quorum).arg((micros(timeout) / 2000).max(1));
         }
         let mut values = connection.send(&commands).await.map_err(failed)?;
 

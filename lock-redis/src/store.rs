@@ -4,7 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use lock_core::{
     StoreError, async_trait, limits,
-    store::{Batch, ClientId, KeyOps, Op, Profile, Reply, Snapshot, Store, Wakeups},
+    store::{
+        Batch, Capabilities, ClientId, KeyOps, Op, Reply, ServerId, Snapshot, Store, Tuning,
+        Wakeups,
+    },
 };
 use tokio::{sync::Semaphore, time::timeout};
 
@@ -18,21 +21,21 @@ use crate::{
     wire::{self, Answer},
 };
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
-const ERRAND_PATIENCE: Duration = Duration::from_secs(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const READ_TIMEOUT: Duration = Duration::from_secs(2);
 /// The most keys in one read or one step of tidying, which keeps each script short.
-const ERRAND_KEYS: usize = 256;
+const READ_KEYS: usize = 256;
 
 pub(crate) struct RedisStore {
     router: Router,
     /// Limits the connections for what is not a batch.
-    errands: Semaphore,
+    side_calls: Semaphore,
 }
 
 impl RedisStore {
     pub fn new(topology: Arc<Topology>) -> Self {
         let router = Router { topology, connections: Connections::default() };
-        Self { router, errands: Semaphore::new(2) }
+        Self { router, side_calls: Semaphore::new(2) }
     }
 
     /// Opens every shard, which records `max_lease` and starts any wait. One server of several may
@@ -40,8 +43,8 @@ impl RedisStore {
     pub async fn prepare(&self) -> Result<(), StoreError> {
         let shards = 0..self.router.topology.shards.len();
         let calls: Vec<_> = shards.map(|shard| apply_call(ClientId(0), shard, &[])).collect();
-        let answers = timeout(CONNECT_PATIENCE, self.router.run(&calls, CONNECT_PATIENCE)).await;
-        let answers = answers.unwrap_or_else(|_| Err(StoreError::silence(CONNECT_PATIENCE)))?;
+        let answers = timeout(CONNECT_TIMEOUT, self.router.run(&calls, CONNECT_TIMEOUT)).await;
+        let answers = answers.unwrap_or_else(|_| Err(StoreError::silence(CONNECT_TIMEOUT)))?;
         let any_answered = answers.iter().any(Result::is_ok);
         let mut failures = answers.into_iter().filter_map(Result::err);
         failures.find(|error| error.is_permanent() || !any_answered).map_or(Ok(()), Err)
@@ -53,13 +56,14 @@ impl RedisStore {
         after_leases.clamp(Duration::from_secs(11), Duration::from_secs(60))
     }
 
-    async fn errand(&self, call: Call<'_>) -> Result<Answer, StoreError> {
-        let _turn = self.errands.acquire().await;
-        self.router.run(&[call], ERRAND_PATIENCE).await?.pop().ok_or_else(unreadable)?
+    async fn side_call(&self, call: Call<'_>) -> Result<Answer, StoreError> {
+        let _turn = self.side_calls.acquire().await;
+        self.router.run(&[call], READ_TIMEOUT).await?.pop().ok_or_else(unreadable)?
     }
 
     async fn read(&self, shard: usize, keys: &[&str]) -> Result<Vec<Snapshot>, StoreError> {
-        let mut answer = self.errand(plain_call(&READ, shard, keys.to_vec(), Vec::new())).await?;
+        let mut answer =
+            self.side_call(plain_call(&READ, shard, keys.to_vec(), Vec::new())).await?;
         keys.iter().map(|key| answer.queue(key)).collect()
     }
 
@@ -73,7 +77,7 @@ impl RedisStore {
         let (mut keys, mut cursor) = (std::collections::BTreeSet::new(), "0".to_owned());
         loop {
             let input = wire::scan(&cursor, pause, prefix);
-            let mut answer = self.errand(plain_call(&SCAN, shard, Vec::new(), input)).await?;
+            let mut answer = self.side_call(plain_call(&SCAN, shard, Vec::new(), input)).await?;
             cursor = answer.text()?;
             while !answer.is_finished() {
                 // A scan may give a key twice.
@@ -86,11 +90,12 @@ impl RedisStore {
     }
 
     async fn tidy_shard(&self, shard: usize) -> Result<(), StoreError> {
-        for keys in self.scan(shard, self.tidy_every() / 2, "").await?.chunks(ERRAND_KEYS) {
+        for keys in self.scan(shard, self.tidy_every() / 2, "").await?.chunks(READ_KEYS) {
             // A key loses its expired tickets even to a batch with no operations.
             let idle = |key: &String| KeyOps { key: key.as_str().into(), ops: Vec::new() };
             let keys: Vec<_> = keys.iter().map(idle).collect();
-            self.errand(apply_call(ClientId(0), shard, &keys.iter().collect::<Vec<_>>())).await?;
+            self.side_call(apply_call(ClientId(0), shard, &keys.iter().collect::<Vec<_>>()))
+                .await?;
         }
         Ok(())
     }
@@ -112,17 +117,26 @@ pub(crate) fn apply_call<'a>(client: ClientId, shard: usize, keys: &[&'a KeyOps]
         shard,
         keys: keys.iter().map(|key| &*key.key).collect(),
         input: wire::operations(client, keys),
-        durable: !ops.all(|op| matches!(op, Op::Check { .. } | Op::Leave { durable: false, .. })),
+        durable: ops.any(Op::must_be_durable),
     }
 }
 
 #[async_trait]
 impl Store for RedisStore {
-    fn profile(&self) -> Profile {
-        let mut profile = Profile::default();
-        profile.leases = limits::SHORTEST_LEASE..=self.router.topology.config.max_lease;
-        profile.tidy_every = Some(self.tidy_every());
-        profile
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::default();
+        capabilities.leases = limits::SHORTEST_LEASE..=self.router.topology.config.max_lease;
+        capabilities
+    }
+
+    fn tuning(&self) -> Tuning {
+        let mut tuning = Tuning::default();
+        tuning.tidy_every = Some(self.tidy_every());
+        tuning
+    }
+
+    fn server_of(&self, key: &str) -> ServerId {
+        self.router.topology.server_of(key)
     }
 
     async fn apply(&self, batch: &Batch) -> Result<Vec<Reply>, StoreError> {
@@ -136,7 +150,7 @@ impl Store for RedisStore {
             let keys: Vec<_> = group.iter().map(|&(_, position)| &batch.keys[position]).collect();
             calls.push(apply_call(batch.client, group[0].0, &keys));
         }
-        let answers = self.router.run(&calls, batch.patience).await?;
+        let answers = self.router.run(&calls, batch.timeout).await?;
 
         let mut replies: Vec<Reply> = batch.keys.iter().map(|_| Ok(Vec::new())).collect();
         for (group, mut answer) in groups.into_iter().zip(answers) {
@@ -159,7 +173,7 @@ impl Store for RedisStore {
     async fn queues(&self, prefix: &str) -> Result<Vec<Snapshot>, StoreError> {
         let mut queues = Vec::new();
         for shard in 0..self.router.topology.shards.len() {
-            for keys in self.scan(shard, Duration::ZERO, prefix).await?.chunks(ERRAND_KEYS) {
+            for keys in self.scan(shard, Duration::ZERO, prefix).await?.chunks(READ_KEYS) {
                 let keys: Vec<_> = keys.iter().map(String::as_str).collect();
                 queues.extend(self.read(shard, &keys).await?);
             }

@@ -10,7 +10,7 @@ use std::{
 
 use crc16::{State, XMODEM};
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use lock_core::StoreError;
+use lock_core::{StoreError, store::ServerId};
 use parking_lot::Mutex;
 use redis::ConnectionAddr;
 use tokio::time::{Instant, timeout};
@@ -104,6 +104,17 @@ impl Topology {
         }
     }
 
+    /// A primary is known by its first shard, as its position differs from one map to the next.
+    pub fn server_of(&self, key: &str) -> ServerId {
+        if self.shards.len() == 1 {
+            return ServerId::default();
+        }
+        let (shard, map) = (self.shard_of(key), self.map.lock());
+        let owners = map.as_ref().map_or(&[][..], |(map, _)| &map.owners);
+        let first = owners.iter().position(|owner| Some(owner) == owners.get(shard));
+        ServerId(first.unwrap_or_default() as u16)
+    }
+
     /// Has the next call ask for a new map.
     pub fn doubt(&self) {
         if let Some((_, due)) = &mut *self.map.lock() {
@@ -115,7 +126,7 @@ impl Topology {
     pub async fn map(
         &self,
         connections: &Connections,
-        patience: Duration,
+        limit: Duration,
     ) -> Result<Arc<Map>, StoreError> {
         let last = match self.map.lock().clone() {
             Some((map, due)) if self.config.kind == Kind::Standalone || Instant::now() < due => {
@@ -123,9 +134,9 @@ impl Topology {
             }
             last => last.map(|(map, _)| map),
         };
-        let patience = if last.is_some() { patience / 4 } else { patience };
-        let found = timeout(patience, Box::pin(self.discover(connections, last.as_deref()))).await;
-        let found = found.unwrap_or_else(|_| Err(StoreError::silence(patience)));
+        let limit = if last.is_some() { limit / 4 } else { limit };
+        let found = timeout(limit, Box::pin(self.discover(connections, last.as_deref()))).await;
+        let found = found.unwrap_or_else(|_| Err(StoreError::silence(limit)));
         let map = found.map(Arc::new).or_else(|error| last.ok_or(error))?;
         *self.map.lock() = Some((map.clone(), Instant::now() + MAP_LIFETIME));
         Ok(map)

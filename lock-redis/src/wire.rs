@@ -54,13 +54,15 @@ fn push_op(input: &mut Vec<u8>, client: ClientId, op: &Op) {
         push_text(input, extra);
     };
     match *op {
-        Op::Join(Join { id, weight, capacity, lease, only_if_free, ref label }) => {
+        Op::Join(Join { id, weight, capacity, lease, only_if_free, ref label, .. }) => {
             let (weight, capacity) = (weight.to_be_bytes(), capacity.to_be_bytes());
             let body = [&client.0.to_be_bytes()[..], &weight, &capacity, label.as_bytes()];
             push(if only_if_free { 2 } else { 1 }, id, None, lease, &body);
         }
-        Op::Renew { id, token, lease, keep: Duration::ZERO } => push(3, id, token, lease, &[]),
-        Op::Renew { id, token, lease, keep } => push(3, id, token, lease, &[&number(micros(keep))]),
+        Op::Renew { id, token, lease, min_hold: Duration::ZERO } => push(3, id, token, lease, &[]),
+        Op::Renew { id, token, lease, min_hold } => {
+            push(3, id, token, lease, &[&number(micros(min_hold))])
+        }
         Op::Check { id, token } => push(4, id, Some(token), Duration::ZERO, &[]),
         Op::Leave { id, token, .. } => push(5, id, token, Duration::ZERO, &[]),
         Op::Revoke { token } => push(6, TicketId(0, 0), Some(token), Duration::ZERO, &[]),
@@ -139,9 +141,8 @@ impl Answer {
     }
 
     pub fn queue(&mut self, key: &str) -> Result<Snapshot, StoreError> {
-        let withheld_above = (!self.wait_left.is_zero()).then_some(Token::new(0));
-        let mut queue =
-            Snapshot { key: key.to_owned(), now: self.now, withheld_above, ..Snapshot::default() };
+        let mut queue = Snapshot::new(key, self.now);
+        queue.withheld_above = (!self.wait_left.is_zero()).then_some(Token::new(0));
         for _ in 0..self.number()? {
             let id = TicketId(u64::from_be_bytes(self.array()?), u64::from_be_bytes(self.array()?));
             let (token, deadline) = (Token::new(self.number()?), self.number()?);
@@ -152,9 +153,9 @@ impl Answer {
             let weight = u32::from_be_bytes(self.array()?);
             queue.capacity = u32::from_be_bytes(self.array()?);
             let label = self.slice(body_ends.saturating_sub(self.position))?;
-            let label = String::from_utf8_lossy(label).into();
-            let ticket =
-                Ticket { id, token, client, weight, joined, deadline, kept_until, revoked, label };
+            let mut ticket = Ticket::new(id, token, client, deadline);
+            (ticket.weight, ticket.joined, ticket.kept_until) = (weight, joined, kept_until);
+            (ticket.revoked, ticket.label) = (revoked, String::from_utf8_lossy(label).into());
             queue.tickets.push(ticket);
         }
         Ok(queue)

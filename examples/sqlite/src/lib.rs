@@ -6,10 +6,10 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use fairlock::{
-    Forward, StoreError, async_trait,
+use lock_core::{
+    DistributedLock, Forward, StoreError, async_trait,
     engine::Engine,
-    store::{Cas, CasStore, Read, Record, Swap, micros},
+    store::{Cas, CasStore, Read, Record, Store, Swap, micros},
 };
 use parking_lot::Mutex;
 use rusqlite::{Connection, OptionalExtension, Row};
@@ -20,20 +20,25 @@ pub struct SqliteLocks(Engine);
 
 impl SqliteLocks {
     /// Opens the file, and creates it and the table if they are missing.
-    pub fn open(path: impl AsRef<Path>) -> fairlock::Result<Self> {
-        let connection = Connection::open(path).map_err(StoreError::permanent)?;
-        let set_up = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
-            CREATE TABLE IF NOT EXISTS locks (key TEXT PRIMARY KEY, version INTEGER, state BLOB)";
-        connection.execute_batch(set_up).map_err(StoreError::permanent)?;
-        Ok(Self(Engine::new(Cas::new(Sqlite(Arc::new(Mutex::new(connection)))))))
+    pub fn open(path: impl AsRef<Path>) -> lock_core::Result<Self> {
+        Ok(Self(Engine::new(store(path.as_ref())?)))
     }
+}
+
+/// One client's store, for an [`Engine`] or for the conformance suite.
+pub fn store(path: &Path) -> Result<impl Store + use<>, StoreError> {
+    let connection = Connection::open(path).map_err(StoreError::permanent)?;
+    let set_up = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
+        CREATE TABLE IF NOT EXISTS locks (key TEXT PRIMARY KEY, version INTEGER, state BLOB)";
+    connection.execute_batch(set_up).map_err(StoreError::permanent)?;
+    Ok(Cas::new(Sqlite(Arc::new(Mutex::new(connection)))))
 }
 
 /// This gives `SqliteLocks` all of `DistributedLock`.
 impl Forward for SqliteLocks {
-    type Target = Engine;
+    type Target = dyn DistributedLock;
 
-    fn target(&self) -> &Engine {
+    fn target(&self) -> &Self::Target {
         &self.0
     }
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use conformance_tests::{Client, Fixture, Need, Scale, Suite};
-use fairlock::{BoxError, Forward, async_trait};
+use lock_core::{BoxError, async_trait};
 use sqlite_example::SqliteLocks;
 
 struct File(PathBuf);
@@ -11,8 +11,7 @@ struct File(PathBuf);
 #[async_trait]
 impl Fixture for File {
     async fn client(&self) -> Result<Client, BoxError> {
-        let locks = SqliteLocks::open(&self.0)?;
-        Ok(Client::new(locks.clone(), move |severed| locks.target().simulate_outage(severed)))
+        Ok(Client::start(sqlite_example::store(&self.0)?))
     }
 
     fn scale(&self) -> Scale {
@@ -26,7 +25,7 @@ impl Fixture for File {
     }
 }
 
-fn main() -> fairlock::Result<()> {
+fn main() -> lock_core::Result<()> {
     // The path is the same in the worker processes that some cases start.
     let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("locks.sqlite");
     // Switching a new file to WAL needs it to oneself, so that is done before the cases start.

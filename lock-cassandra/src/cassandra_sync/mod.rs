@@ -14,7 +14,10 @@ use std::{
 use futures_util::future::{join_all, try_join_all};
 use lock_core::{
     StoreError, Token, async_trait,
-    store::{Batch, Cas, KeyOps, Op, Outcome, Profile, Reply, Snapshot, Store, TicketId, Waiting},
+    store::{
+        Batch, Capabilities, Cas, KeyOps, Op, Outcome, Reply, Snapshot, Store, TicketId, Tuning,
+        Waiting,
+    },
 };
 use parking_lot::Mutex;
 use rows::{Mark, Rows};
@@ -102,8 +105,7 @@ impl WithRows {
     }
 
     async fn queue_ops(&self, batch: &Batch, key: &Arc<str>, ops: Vec<Op>) -> Reply {
-        let batch =
-            Batch::new(batch.client, vec![KeyOps { key: key.clone(), ops }], batch.patience);
+        let batch = Batch::new(batch.client, vec![KeyOps { key: key.clone(), ops }], batch.timeout);
         self.queues.apply(&batch).await?.pop().expect("there is a reply for each key")
     }
 
@@ -131,8 +133,7 @@ impl WithRows {
             self.queue_ops(batch, key, vec![Op::Leave { id, token: None, durable: false }]).await?;
             return Ok(Outcome::Busy);
         }
-        let waiting = Waiting { token, follows: None, place: 0, recheck: RECHECK, withheld: None };
-        Ok(Outcome::Waiting(waiting))
+        Ok(Outcome::Waiting(Waiting::new(token, RECHECK)))
     }
 
     async fn take(&self, key: &str, id: TicketId, claim: &Claim) -> Result<bool, StoreError> {
@@ -184,11 +185,16 @@ impl WithRows {
 
 #[async_trait]
 impl Store for WithRows {
-    fn profile(&self) -> Profile {
-        let mut profile = self.queues.profile();
-        (profile.exclusive_only, profile.hand_over) = (true, false);
-        profile.tidy_every = Some(TIDY_EVERY);
-        profile
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = self.queues.capabilities();
+        (capabilities.exclusive_only, capabilities.hand_over) = (true, false);
+        capabilities
+    }
+
+    fn tuning(&self) -> Tuning {
+        let mut tuning = self.queues.tuning();
+        tuning.tidy_every = Some(TIDY_EVERY);
+        tuning
     }
 
     async fn apply(&self, batch: &Batch) -> Result<Vec<Reply>, StoreError> {

@@ -43,9 +43,8 @@ async fn execute(session: &Session, cql: &str) {
 }
 
 fn server(stem: &str, options: &'static str, change: fn(&mut Scale)) -> Option<Server> {
-    let connect =
-        move |url: String| async move { CassandraLocks::connect(&with(url, options)).await };
-    let server = Server::from_env(stem, connect)?.scaled(|scale| {
+    let parse = move |url: &str| CassandraConfig::from_url(&with(url, options));
+    let server = Server::from_env(stem, parse)?.scaled(|scale| {
         scale.lease = Duration::from_secs(3);
         scale.prompt = Duration::from_secs(3);
         scale.overstay = Duration::from_millis(600);

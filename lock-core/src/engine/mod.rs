@@ -1,188 +1,221 @@
 //! The engine: everything about a lock that does not depend on the database.
 //!
 //! It owns guards, renewal, timeouts, cancellation, retries and batching, and turns any
-//! [`Store`] into a [`DistributedLock`].
+//! [`Store`](crate::store::Store) into a [`DistributedLock`].
 
-// `state` is a state machine that is told the time. `shared` puts it behind a mutex and carries
-// out its effects, `tasks` feeds it from timers and the store, and `claim`, `acquire` and
-// `detached` are what callers await.
-mod acquire;
-mod claim;
-mod detached;
-mod host;
-mod shared;
-mod state;
-mod tasks;
+// Each layer calls only the one below: this file, `driver`, `client`, `key`, `ticket`, `lease`.
+// docs/architecture.md follows a lock through them.
+mod client;
+mod context;
+mod driver;
+mod hold;
+mod key;
+mod lease;
+mod named;
+mod setup;
+#[cfg(test)]
+mod tests;
+mod ticket;
 mod time;
+mod waiters;
 
 use std::{fmt, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-pub use host::{Background, Host, TokioHost};
-use shared::Shared;
-pub use tasks::Wakeups;
+use client::Event;
+use context::CALL_TIMEOUT;
+use driver::{Driver, Query};
+pub use setup::Setup;
+use ticket::{Origin, Plan};
+use tracing::{Instrument, Span};
 
+pub use crate::host::{Background, Host, TokioHost};
 use crate::{
-    DistributedLock, Error, Guard, Handle, KeyStatus, Request, Result, StoreError, Token, limits,
-    store::{ClientId, Op, Outcome, Store},
+    DistributedLock, Error, Guard, Handle, KeyStatus, Loss, Mode, Request, Result, StoreError,
+    Token, limits,
+    store::{ClientId, Op, Outcome, Ticket, TicketId},
+    telemetry,
 };
 
-/// How long a call that has no timeout of its own, and does not queue, waits for the store.
-const CALL_PATIENCE: Duration = Duration::from_secs(5);
-/// How long one attempt to read every queue may take.
-const LIST_PATIENCE: Duration = Duration::from_secs(60);
-
-/// One client of a [`Store`]. Its tasks end once it, its clones and its guards are all gone.
+/// One client of a store. Its tasks end once it, its clones and its guards are all gone.
 #[derive(Clone)]
 pub struct Engine(Arc<Open>);
 
 /// Closes the client when its last handle goes.
-struct Open(Arc<Shared>);
+struct Open(Arc<Driver>);
 
 impl Drop for Open {
     fn drop(&mut self) {
-        self.0.update_on_drop(|state, now| state.close(now));
-    }
-}
-
-/// The parts of an [`Engine`], for a backend that needs more than [`Engine::new`].
-#[must_use]
-pub struct Setup {
-    store: Arc<dyn Store>,
-    foreground: Option<(Arc<dyn Store>, Arc<dyn Host>)>,
-    host: Arc<dyn Host>,
-}
-
-impl Setup {
-    /// A client whose clock and tasks are on the [`Background`] host.
-    pub fn new(store: impl Store) -> Self {
-        Self { store: Arc::new(store), foreground: None, host: Arc::new(Background) }
-    }
-
-    /// Uses another clock and runtime.
-    pub fn host(mut self, host: Arc<dyn Host>) -> Self {
-        self.host = host;
-        self
-    }
-
-    /// Adds a second way to the same queues, whose connections live on the caller's `runtime`.
-    ///
-    /// Joins and leaves go this way, which saves two thread switches on each. Renewals stay with
-    /// the first store, which also takes over the rest while that runtime is blocked or gone.
-    pub fn foreground(mut self, store: impl Store, runtime: impl Host) -> Self {
-        self.foreground = Some((Arc::new(store), Arc::new(runtime)));
-        self
-    }
-
-    /// Starts the client's tasks.
-    pub fn start(self) -> Engine {
-        let (work_store, work_host) =
-            self.foreground.unwrap_or_else(|| (self.store.clone(), self.host.clone()));
-        let shared = Arc::new(Shared::new(self.store, self.host));
-        tasks::start(&shared, work_store, &*work_host);
-        Engine(Arc::new(Open(shared)))
+        self.0.handle_on_drop(Event::Close);
     }
 }
 
 impl Engine {
-    /// Starts a client of `store` on the [`Background`] host.
-    pub fn new(store: impl Store) -> Self {
-        Setup::new(store).start()
+    /// Starts a client of a [`Store`](crate::store::Store), or of a [`Setup`].
+    pub fn new(setup: impl Into<Setup>) -> Self {
+        Self(Arc::new(Open(setup.into().start())))
     }
 
-    /// The id that this client's wake-ups are addressed to.
+    /// The id that this client's tickets carry.
     pub fn client(&self) -> ClientId {
-        self.shared().client
+        self.driver().client_id
     }
 
-    /// The way in for wake-ups, for a store that delivers them from within `apply`.
-    pub fn wakeups(&self) -> Wakeups {
-        Wakeups::new(self.shared())
-    }
-
-    /// For tests: while set, every call from this client fails before it reaches the store.
-    pub fn simulate_outage(&self, cut_off: bool) {
-        self.shared().set_cut_off(cut_off);
-    }
-
-    fn shared(&self) -> &Arc<Shared> {
+    fn driver(&self) -> &Arc<Driver> {
         &self.0.0
     }
 
-    fn open(&self) -> Result<&Arc<Shared>> {
-        let closed = self.shared().update(|state, _| state.is_closed());
-        if closed { Err(Error::Closed) } else { Ok(self.shared()) }
+    /// Checks a request against the limits and the backend.
+    fn plan(&self, request: &Request) -> Result<Plan> {
+        let (backend, mode) = (&self.driver().capabilities, request.get_mode());
+        let (lease, min_hold) = (request.check(&backend.leases)?, request.get_min_hold());
+        let plain = mode == Mode::Exclusive && min_hold.is_zero();
+        if backend.exclusive_only && !plain {
+            return Err(Error::Unsupported("shared locks, semaphores or minimum holds"));
+        }
+        Ok(Plan {
+            origin: Origin::Fresh,
+            mode,
+            label: Ticket::label(request.get_metadata()),
+            lease,
+            once: request.get_timeout() == Some(Duration::ZERO),
+            timeout: request.get_timeout().unwrap_or(Duration::MAX),
+            expiry: request.get_expiry().unwrap_or(Duration::MAX),
+            min_hold,
+            hands_over: backend.hand_over && plain,
+        })
     }
+
+    /// Joins the queue, and waits for the grant.
+    async fn guard(&self, request: &Request, plan: Plan) -> Result<Guard> {
+        if let Some(name) = request.get_name() {
+            return Err(Error::Invalid(format!(
+                "key {:?}: the request named {name:?} needs lock_detached, as a repeat could not \
+                 share a guard",
+                request.key()
+            )));
+        }
+        let granted = async {
+            let owner = self.driver().join(&request.key, plan)?;
+            // A store that runs in place never makes its caller yield, so a loop would starve others.
+            tokio::task::consume_budget().await;
+            Ok(Guard::new(request.key.clone(), owner.take().await?, owner))
+        };
+        granted.instrument(span(request)).await
+    }
+
+    fn check_open(&self) -> Result<()> {
+        let closed = self.driver().peek(|shared| shared.client.is_closed());
+        if closed { Err(Error::Closed) } else { Ok(()) }
+    }
+}
+
+fn span(request: &Request) -> Span {
+    tracing::debug_span!("lock", key = ?request.key(), mode = ?request.get_mode())
 }
 
 #[async_trait]
 impl DistributedLock for Engine {
     async fn acquire(&self, request: Request) -> Result<Guard> {
-        acquire::guard(self.shared(), &request).await
+        self.guard(&request, self.plan(&request)?).await
     }
 
     async fn try_acquire(&self, request: Request) -> Result<Option<Guard>> {
-        acquire::guard_if_free(self.shared(), &request).await
+        match self.guard(&request, Plan { once: true, ..self.plan(&request)? }).await {
+            Err(Error::Timeout { .. }) => Ok(None),
+            granted => granted.map(Some),
+        }
     }
 
     async fn status(&self, key: &str) -> Result<KeyStatus> {
         limits::check_key(key)?;
-        let shared = self.open()?;
-        claim::after_leaves(shared, key).await?;
-        let owned: Arc<str> = key.into();
-        let read = tasks::read(shared, CALL_PATIENCE / 2, move |store| {
-            let key = owned.clone();
-            async move { store.queue(&key).await }
-        });
-        read.await.map(KeyStatus::from).map_err(|source| Error::store(key, source))
+        self.check_open()?;
+        let (driver, key) = (self.driver(), Arc::from(key));
+        // The read must show the guards that this client has dropped. A call goes behind their leaves.
+        if driver.peek(|shared| shared.client.has_leaves_on(&key)) {
+            driver.call(&key, Op::Check { id: TicketId(0, 0), token: Token::new(0) }).await?;
+        }
+        let read = driver.read(Query::Key(key.clone())).await;
+        Ok(read.map_err(|source| Error::store(&key, source))?.swap_remove(0).into())
     }
 
     async fn list(&self, prefix: &str) -> Result<Vec<KeyStatus>> {
         limits::check_prefix(prefix)?;
-        let prefix: Arc<str> = prefix.into();
-        let read = tasks::read(self.open()?, LIST_PATIENCE, move |store| {
-            let prefix = prefix.clone();
-            async move { store.queues(&prefix).await }
-        });
-        let keys = read.await?.into_iter().map(KeyStatus::from);
-        let mut keys: Vec<_> = keys.filter(|key| !key.is_free()).collect();
+        self.check_open()?;
+        let keys = self.driver().read(Query::Prefix(prefix.into())).await?;
+        let mut keys: Vec<_> =
+            keys.into_iter().map(KeyStatus::from).filter(|key| !key.is_free()).collect();
         keys.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         Ok(keys)
     }
 
     async fn revoke(&self, key: &str, token: Token) -> Result<bool> {
         limits::check_key(key)?;
-        let shared = self.open()?;
         if i64::try_from(token.get()).is_err() {
-            return Ok(false);
+            return self.check_open().map(|()| false);
         }
-        Ok(claim::call(shared, &key.into(), Op::Revoke { token }).await? == Outcome::Done)
+        Ok(self.driver().call(&key.into(), Op::Revoke { token }).await? == Outcome::Done)
     }
 
     async fn close(&self) -> Result<()> {
-        let shared = self.shared();
-        shared.update(|state, now| state.close(now));
-        let flushed = shared.until(|state| !state.has_leaves());
-        tokio::time::timeout(CALL_PATIENCE, flushed).await.map_err(|_| {
-            let cause = shared.update(|state, _| state.last_failure());
-            cause.unwrap_or_else(|| StoreError::silence(CALL_PATIENCE)).into()
+        let driver = self.driver();
+        let undelivered_before = driver.peek(|shared| shared.undelivered.0);
+        let flushed = driver.flushed.notified();
+        driver.handle(Event::Close);
+        let in_time = tokio::time::timeout(CALL_TIMEOUT, flushed).await.is_ok();
+        telemetry::flush().await;
+        driver.peek(|shared| match &shared.undelivered {
+            (count, Some(why)) if *count > undelivered_before => Err(why.clone()),
+            _ if in_time => Ok(()),
+            _ => Err(shared
+                .client
+                .last_failure()
+                .unwrap_or(StoreError::silence(CALL_TIMEOUT))
+                .into()),
         })
     }
 
     async fn acquire_detached(&self, request: Request, hold: Duration) -> Result<Handle> {
-        detached::acquire(self.shared(), &request, hold).await
+        let plan = Plan { expiry: Duration::MAX, ..self.plan(&request)? };
+        self.driver().capabilities.check_detached_hold(request.key(), hold)?;
+        let Some(name) = request.get_name() else {
+            return self.guard(&request, plan).await?.detach(hold).await;
+        };
+        named::acquire(self.driver(), &request.key, name, plan, hold)
+            .instrument(span(&request))
+            .await
     }
 
     async fn extend_detached(&self, handle: &Handle, hold: Duration) -> Result<()> {
-        detached::extend(self.open()?, handle, hold).await
+        let (key, id, token) = (handle.key(), handle.ticket(), Some(handle.token()));
+        self.driver().capabilities.check_detached_hold(key, hold)?;
+        let op = Op::Renew { id, token, lease: hold, min_hold: Duration::ZERO };
+        match self.driver().call(&key.into(), op).await? {
+            Outcome::Granted(_) | Outcome::Waiting(_) => Ok(()),
+            Outcome::Revoked => Err(Error::lost(key, Loss::Revoked)),
+            _ => Err(Error::lost(key, Loss::StaleHandle)),
+        }
     }
 
     async fn release_detached(&self, handle: &Handle) -> Result<bool> {
-        detached::release(self.open()?, handle).await
+        self.driver().capabilities.check_detaches(handle.key())?;
+        // Durable, because the handle would be good again if a crash brought its ticket back.
+        let op = Op::Leave { id: handle.ticket(), token: Some(handle.token()), durable: true };
+        Ok(self.driver().call(&handle.key().into(), op).await? == Outcome::Done)
     }
 
     async fn resume_detached(&self, handle: &Handle, request: Request) -> Result<Guard> {
-        detached::resume(self.shared(), handle, &request).await
+        self.driver().capabilities.check_detaches(handle.key())?;
+        let (asked, held) = (request.key(), handle.key());
+        if asked != held {
+            return Err(Error::Invalid(format!(
+                "the request is for {asked:?}, the handle for {held:?}"
+            )));
+        }
+        // The ticket may carry a minimum hold that this client knows nothing of, so its leave may
+        // not free the key.
+        let origin = Origin::Resumed { from: handle.ticket(), token: handle.token() };
+        self.guard(&request, Plan { origin, hands_over: false, ..self.plan(&request)? }).await
     }
 }
 

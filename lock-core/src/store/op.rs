@@ -1,13 +1,15 @@
 use std::{sync::Arc, time::Duration};
 
 use super::TicketId;
-use crate::{StoreError, Token};
+use crate::{Mode, StoreError, Token};
 
 /// One step on one key's queue. Applying it twice has the effect of applying it once, apart from
 /// a later deadline.
 ///
 /// Where an operation names both an id and a token, a ticket must match both. Otherwise, as for a
 /// ticket that has expired, the outcome is [`Outcome::Gone`] and nothing changes.
+///
+/// The list is closed on purpose: a store that lacks a new operation must fail to compile.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Op {
     /// Appends a ticket. If the id is there already, renews that ticket and makes it this client's.
@@ -22,7 +24,7 @@ pub enum Op {
         lease: Duration,
         /// If above zero and the ticket has no minimum hold yet, gives it one of this length.
         /// It is never longer than `lease`.
-        keep: Duration,
+        min_hold: Duration,
     },
     /// Reports a ticket without renewing it.
     Check {
@@ -61,8 +63,16 @@ pub enum Op {
     },
 }
 
+impl Op {
+    /// Whether its effect must survive a crash of the store before the reply is given.
+    pub fn must_be_durable(&self) -> bool {
+        !matches!(self, Self::Check { .. } | Self::Leave { durable: false, .. })
+    }
+}
+
 /// A request for a place in the queue.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Join {
     /// The new ticket's id.
     pub id: TicketId,
@@ -78,8 +88,17 @@ pub struct Join {
     pub label: Arc<str>,
 }
 
+impl Join {
+    /// A join that queues, with an empty label.
+    pub fn new(id: TicketId, mode: Mode, lease: Duration) -> Self {
+        let (weight, capacity) = (mode.weight(), mode.capacity());
+        Self { id, weight, capacity, lease, only_if_free: false, label: Arc::default() }
+    }
+}
+
 /// What became of an [`Op`], as things stand after all of that key's operations in the batch.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Outcome {
     /// The ticket with this token is granted.
     Granted(Token),
@@ -101,6 +120,7 @@ pub enum Outcome {
 
 /// Where a waiting ticket stands.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Waiting {
     /// The ticket's token.
     pub token: Token,
@@ -119,6 +139,11 @@ pub struct Waiting {
 impl Waiting {
     /// Places beyond this one are all alike.
     pub const FAR: u32 = 16;
+
+    /// The next in line, which is to look again within `recheck`.
+    pub fn new(token: Token, recheck: Duration) -> Self {
+        Self { token, follows: None, place: 0, recheck, withheld: None }
+    }
 }
 
 impl Outcome {

@@ -56,7 +56,7 @@ struct Turn<'a> {
     client: ClientId,
     now: Now,
     wakeups: &'a mut Vec<(ClientId, Wakeup)>,
-    /// Tickets above this joined in this turn, and hear of their grant in the reply.
+    /// Tickets above this joined in this turn, and are told of their grant in the reply.
     known_to: u64,
     /// Whether a ticket has left or was renamed.
     moved: bool,
@@ -209,7 +209,7 @@ impl Turn<'_> {
     fn apply(&mut self, op: &Op) -> Outcome {
         match *op {
             Op::Join(ref join) => self.join(join),
-            Op::Renew { id, token, lease, keep } => self.renew(id, token, lease, keep),
+            Op::Renew { id, token, lease, min_hold } => self.renew(id, token, lease, min_hold),
             Op::Check { id, token } => match self.queue.find(id, Some(token)) {
                 Some(ticket) if ticket.revoked => Outcome::Revoked,
                 Some(_) => queued(token, None),
@@ -269,14 +269,14 @@ impl Turn<'_> {
         id: TicketId,
         token: Option<Token>,
         lease: Duration,
-        keep: Duration,
+        min_hold: Duration,
     ) -> Outcome {
         let Some(ticket) = self.queue.find(id, token) else { return Outcome::Gone };
         if ticket.revoked {
             return Outcome::Revoked;
         }
-        if ticket.kept_until == 0 && !keep.is_zero() {
-            ticket.kept_until = self.now.plus(keep);
+        if ticket.kept_until == 0 && !min_hold.is_zero() {
+            ticket.kept_until = self.now.plus(min_hold);
         }
         ticket.deadline = ticket.deadline.max(self.now.plus(lease));
         queued(ticket.token, None)
@@ -321,7 +321,7 @@ impl Turn<'_> {
 }
 
 fn queued(token: Token, follows: Option<Token>) -> Outcome {
-    Outcome::Waiting(Waiting { token, follows, place: 0, recheck: Duration::ZERO, withheld: None })
+    Outcome::Waiting(Waiting { follows, ..Waiting::new(token, Duration::ZERO) })
 }
 
 fn wakeup(kind: WakeupKind, ticket: &Ticket) -> (ClientId, Wakeup) {

@@ -47,6 +47,7 @@ impl fmt::Display for ClientId {
 
 /// A place in a key's queue. Times are microseconds on the store's clock.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Ticket {
     /// The id that its owner knows it by.
     pub id: TicketId,
@@ -69,6 +70,12 @@ pub struct Ticket {
 }
 
 impl Ticket {
+    /// A ticket whose other fields are zero or empty, for a store to fill in.
+    pub fn new(id: TicketId, token: Token, client: ClientId, deadline: u64) -> Self {
+        let (weight, joined, kept_until, revoked, label) = Default::default();
+        Self { id, token, client, weight, joined, deadline, kept_until, revoked, label }
+    }
+
     /// This process's label for a request with `metadata`.
     pub(crate) fn label(metadata: &str) -> Arc<str> {
         static PLAIN: LazyLock<Arc<str>> = LazyLock::new(|| {
@@ -95,7 +102,8 @@ impl Ticket {
 }
 
 /// A key's queue at one moment.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Snapshot {
     /// The key.
     pub key: String,
@@ -107,6 +115,13 @@ pub struct Snapshot {
     pub tickets: Vec<Ticket>,
     /// Set while the store withholds grants: no ticket above this token is a holder.
     pub withheld_above: Option<Token>,
+}
+
+impl Snapshot {
+    /// An empty queue, for a store to fill in.
+    pub fn new(key: impl Into<String>, now: u64) -> Self {
+        Self { key: key.into(), now, capacity: 0, tickets: Vec::new(), withheld_above: None }
+    }
 }
 
 impl From<Snapshot> for KeyStatus {

@@ -6,8 +6,8 @@ use futures_util::FutureExt;
 use lock_core::{
     StoreError, async_trait,
     store::{
-        Batch, Cas, CasStore, ClientId, Now, Op, Profile, Queue, Read, Record, Reply, Snapshot,
-        Store, Swap, Ticket, Wakeups, micros,
+        Batch, Capabilities, Cas, CasStore, ClientId, Now, Op, Queue, Read, Record, Reply,
+        Snapshot, Store, Swap, Ticket, Tuning, Wakeups, micros,
     },
 };
 use parking_lot::Mutex;
@@ -108,10 +108,10 @@ impl Server {
     }
 }
 
-fn adjust(profile: &mut Profile) {
-    profile.leases = ms(LEASE)..=ms(LEASE * 3);
-    profile.slow_answer = ms(LEASE / 2);
-    profile.tidy_every = None;
+fn adjust(capabilities: &mut Capabilities, tuning: &mut Tuning) {
+    capabilities.leases = ms(LEASE)..=ms(LEASE * 3);
+    tuning.slow_answer = ms(LEASE / 2);
+    tuning.tidy_every = None;
 }
 
 pub struct BatchStore {
@@ -122,10 +122,16 @@ pub struct BatchStore {
 
 #[async_trait]
 impl Store for BatchStore {
-    fn profile(&self) -> Profile {
-        let mut profile = Profile::default();
-        adjust(&mut profile);
-        profile
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::default();
+        adjust(&mut capabilities, &mut Tuning::default());
+        capabilities
+    }
+
+    fn tuning(&self) -> Tuning {
+        let mut tuning = Tuning::default();
+        adjust(&mut Capabilities::default(), &mut tuning);
+        tuning
     }
 
     async fn apply(&self, batch: &Batch) -> Result<Vec<Reply>, StoreError> {
@@ -167,8 +173,8 @@ pub struct Node {
 
 #[async_trait]
 impl CasStore for Node {
-    fn adjust(&self, profile: &mut Profile) {
-        adjust(profile);
+    fn adjust(&self, capabilities: &mut Capabilities, tuning: &mut Tuning) {
+        adjust(capabilities, tuning);
     }
 
     fn clock_skew(&self) -> Duration {

@@ -3,7 +3,12 @@
 use std::{panic::resume_unwind, sync::Arc};
 
 use futures_util::future::join_all;
-use lock_core::{Error, Loss, engine::Setup, prelude::*, store::Cas};
+use lock_core::{
+    Error, Loss,
+    engine::{Engine, Setup},
+    prelude::*,
+    store::Cas,
+};
 use parking_lot::Mutex;
 use tokio::{
     runtime::{Builder, Handle},
@@ -23,7 +28,7 @@ use crate::{
 /// Far longer than all the holds and leases of a schedule, one after another.
 const DRAINED: u64 = 300 * LEASE;
 /// Above the longest that a client waits for a batch before it sends it again.
-const LONGEST_PATIENCE: u64 = 8000;
+const LONGEST_TIMEOUT: u64 = 8000;
 
 /// Gives the number of grants, and of guards that were lost.
 pub fn play(kind: StoreKind, schedule: &Schedule) -> (u64, u64) {
@@ -93,7 +98,7 @@ fn connect(
             Setup::new(Cas::on(Node { server: server.clone(), link: Some(link) }, host.clone()))
         }
     };
-    let locks = setup.host(host).start();
+    let locks = Engine::new(setup.host(host));
     let (healthy, pushed) = (plan.is_healthy(), kind == StoreKind::Batch);
     Actor { locks, process, healthy, pushed, server, monitor: monitor.clone() }
 }
@@ -133,7 +138,7 @@ async fn live(
         assert!(left.is_empty(), "drop cleans up: {left:?} stayed");
     }
     if !actor.healthy {
-        sleep(ms(CALM + LONGEST_PATIENCE)).await;
+        sleep(ms(CALM + LONGEST_TIMEOUT)).await;
         let request = Request::new(KEYS[0]).lease(ms(LEASE));
         let recovered = actor.locks.lock(request).await;
         let revoked = matches!(recovered, Err(Error::Lost { loss: Loss::Revoked, .. }));

@@ -6,10 +6,10 @@ mod pooler;
 mod tls;
 
 use conformance_tests::{Server, Suite};
-use lock_postgres::PostgresLocks;
+use lock_postgres::PostgresConfig;
 
 fn server(stem: &str) -> Option<Server> {
-    Server::from_env(stem, async |url| PostgresLocks::connect(&url).await)
+    Server::from_env(stem, PostgresConfig::from_url)
 }
 
 fn main() {

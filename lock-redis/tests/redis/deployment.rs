@@ -10,7 +10,7 @@ use crc16::{State, XMODEM};
 use futures_util::future::try_join_all;
 use lock_core::{BoxError, Result, async_trait, prelude::*};
 use lock_redis::{
-    RedisLocks,
+    RedisConfig, RedisLocks,
     redis::{self, FromRedisValue, aio::MultiplexedConnection},
 };
 use tokio::{process::Command, sync::Mutex};
@@ -41,11 +41,8 @@ impl Deployment {
     fn with_max_lease(stem: &str, max_lease: Duration) -> Option<Self> {
         let options = format!("prefix=fairlock-test-{0}&max_lease={0}", max_lease.as_secs());
         let url = with_options(&std::env::var(format!("{stem}_URL")).ok()?, &options);
-        let connect = move |url: String| {
-            let url = with_options(&url, &options);
-            async move { RedisLocks::connect(&url).await }
-        };
-        let server = Server::from_env(stem, connect)?.wakeups_after("SUBSCRIBE").scaled(|scale| {
+        let parse = move |url: &str| RedisConfig::from_url(&with_options(url, &options));
+        let server = Server::from_env(stem, parse)?.wakeups_after("SUBSCRIBE").scaled(|scale| {
             scale.long_lease = max_lease;
             scale.recovery += max_lease;
         });

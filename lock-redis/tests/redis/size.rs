@@ -2,23 +2,24 @@
 
 use std::time::Duration;
 
-use conformance_tests::{Case, Pending};
-use lock_core::{Forward, Locks, Request, prelude::*};
-use lock_redis::{RedisLocks, redis::InfoDict};
+use conformance_tests::{Case, Client, Pending};
+use lock_core::{Backend, Locks, Request, prelude::*};
+use lock_redis::{RedisConfig, RedisLocks, redis::InfoDict};
 use tokio::time::sleep;
 
 use crate::deployment::{Admin, Space, with_options};
 
 pub async fn abandoned_keys_are_tidied(case: Case, stem: &str) {
     let (space, admin) = (Space::new(&case, stem), Admin::of(stem).await);
-    let (dead, _live) = (space.client().await, space.client().await);
+    let _live = space.client().await;
+    let config = RedisConfig::from_url(&space.url).expect("a valid URL");
+    let dead = Client::start(config.open().await.expect("a client connects"));
     let mut guards = Vec::new();
     for key in 0..600 {
         guards.push(dead.lock(key.to_string()).await.expect("a grant"));
     }
-    let _waiter = case.enqueue(&Locks::new(dead.clone()), Request::new("0")).await;
-    // An outage lets tidying through, so either client may do it.
-    dead.target().simulate_outage(true);
+    let _waiter = case.enqueue(&dead, Request::new("0")).await;
+    dead.sever();
     let fields = async || admin.ask::<usize>(&format!("HLEN {}", space.name(0, "locks"))).await;
     assert!(fields().await > 600);
     let tidied = async {

@@ -13,7 +13,7 @@ use super::{
     Record,
     memory::{Memory, Note},
 };
-use crate::{StoreError, engine::Host};
+use crate::{StoreError, host::Host};
 
 const NARROWEST: Duration = Duration::from_millis(1);
 const WIDEST: Duration = Duration::from_secs(5);

@@ -4,14 +4,17 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use crate::{StoreError, store::Profile};
+use crate::{
+    StoreError,
+    store::{Capabilities, Tuning},
+};
 
 /// A database that keeps one versioned value for each key. [`Cas`](super::Cas) makes it a
 /// [`Store`](crate::store::Store).
 #[async_trait]
 pub trait CasStore: Send + Sync + 'static {
     /// Changes what [`Cas`](super::Cas) tells the engine, for example to narrow the range of leases.
-    fn adjust(&self, _profile: &mut Profile) {}
+    fn adjust(&self, _capabilities: &mut Capabilities, _tuning: &mut Tuning) {}
 
     /// How far apart the clocks that [`read`](Self::read) reports may be, if there are several.
     /// Every deadline is that much later.
@@ -28,7 +31,7 @@ pub trait CasStore: Send + Sync + 'static {
     ///
     /// The step must be atomic, and durable before it returns [`Swap::Applied`]. If the outcome is
     /// unknown, return an error. A database with time-to-live may drop the new record after
-    /// `keep_for`, and then needs no [`tidy_every`](Profile::tidy_every).
+    /// `keep_for`, and then needs no [`tidy_every`](Tuning::tidy_every).
     async fn compare_and_set(
         &self,
         key: &str,

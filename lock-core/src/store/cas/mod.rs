@@ -15,14 +15,15 @@ use memory::Memory;
 use parking_lot::Mutex;
 
 use super::{
-    Batch, ClientId, Join, KeyOps, Op, Outcome, Profile, Queue, Reply, Snapshot, Store, Ticket,
-    Waiting, micros,
+    Batch, Capabilities, ClientId, Join, KeyOps, Op, Outcome, Queue, QueueLimit, Reply, Snapshot,
+    Store, Ticket, Tuning, Waiting, micros,
     record::{self, Contents},
+    renewal_interval,
     store_clock::Reading,
 };
 use crate::{
     StoreError,
-    engine::{Background, Host},
+    host::{Background, Host},
 };
 
 /// Runs the [`Queue`] logic in the client, and stores each result by compare-and-set.
@@ -32,7 +33,8 @@ use crate::{
 pub struct Cas<S> {
     store: S,
     host: Arc<dyn Host>,
-    profile: Profile,
+    capabilities: Capabilities,
+    tuning: Tuning,
     memory: Arc<Mutex<Memory>>,
 }
 
@@ -56,24 +58,26 @@ impl<S: CasStore> Cas<S> {
 
     /// Wraps a store, for a client on `host`.
     pub fn on(store: S, host: Arc<dyn Host>) -> Self {
-        let mut profile = Profile {
+        let queue_limit = QueueLimit::Bytes(record::BYTE_LIMIT);
+        let mut capabilities = Capabilities { queue_limit, ..Capabilities::default() };
+        let mut tuning = Tuning {
             // Each key is a call of its own, so no key waits for the slowest of a batch.
             batch_keys: 1,
             batches: 256,
             tidy_every: Some(Duration::from_secs(600)),
-            queue_limit: format!("{} KiB", record::BYTE_LIMIT / 1024),
-            ..Profile::default()
+            ..Tuning::default()
         };
-        store.adjust(&mut profile);
+        store.adjust(&mut capabilities, &mut tuning);
         let memory = Arc::new(Mutex::new(Memory::new(host.random())));
-        Self { store, host, profile, memory }
+        Self { store, host, capabilities, tuning, memory }
     }
 
     /// Wraps a second way to the same database, for
-    /// [`Setup::foreground`](crate::engine::Setup::foreground). The two share what they have seen.
+    /// [`Setup::callers_lane`](crate::engine::Setup::callers_lane). The two share what they have seen.
     pub fn beside(&self, store: S) -> Self {
-        let (host, profile) = (self.host.clone(), self.profile.clone());
-        Self { store, host, profile, memory: self.memory.clone() }
+        let (host, capabilities, tuning) =
+            (self.host.clone(), self.capabilities.clone(), self.tuning.clone());
+        Self { store, host, capabilities, tuning, memory: self.memory.clone() }
     }
 
     /// The wrapped store.
@@ -98,7 +102,7 @@ impl<S: CasStore> Cas<S> {
 
     async fn apply_key(&self, batch: &Batch, KeyOps { key, ops }: &KeyOps) -> Reply {
         let only_looks = ops.iter().all(|op| matches!(op, Op::Check { .. }));
-        let (mut contest, last) = Contest::enter(&self.memory, &*self.host, key, batch.patience);
+        let (mut contest, last) = Contest::enter(&self.memory, &*self.host, key, batch.timeout);
         let mut start = self.guess(last).filter(|_| !only_looks && !contest.is_crowded());
         loop {
             let (seen, reading) = match start.take() {
@@ -177,7 +181,7 @@ impl<S: CasStore> Cas<S> {
         // Outliving the longest lease, the record cannot vanish and come back while a write that
         // expects no record is still worth anything to its sender.
         let end = queue.tickets().map(|ticket| ticket.deadline).fold(now.latest, u64::max);
-        let keep_until = end.saturating_add(micros(*self.profile.leases.end()));
+        let keep_until = end.saturating_add(micros(*self.capabilities.leases.end()));
         let state = record::encode(&Contents { queue, keep_until, leases })?;
         let record = Record { version: self.memory.lock().random.i64(..), state };
         let keep_for = Duration::from_micros(keep_until - now.earliest);
@@ -201,7 +205,7 @@ fn place_by_turns(queue: &Queue, outcomes: &mut [Outcome]) {
 
 /// Whether a renewal is due, and has not been so for long enough to suggest that none is coming.
 fn is_overdue(lease: Duration, left: Duration) -> bool {
-    let late = (lease * 2 / 3).checked_sub(left);
+    let late = (lease - renewal_interval(lease)).checked_sub(left);
     late.is_some_and(|late| late < (lease / 2).min(Duration::from_secs(8)))
 }
 
@@ -239,8 +243,12 @@ fn snapshot(key: &str, read: &Read) -> Result<Snapshot, StoreError> {
 
 #[async_trait]
 impl<S: CasStore> Store for Cas<S> {
-    fn profile(&self) -> Profile {
-        self.profile.clone()
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities.clone()
+    }
+
+    fn tuning(&self) -> Tuning {
+        self.tuning.clone()
     }
 
     async fn apply(&self, batch: &Batch) -> Result<Vec<Reply>, StoreError> {

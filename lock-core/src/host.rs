@@ -11,7 +11,7 @@ use std::{
 
 use tokio::runtime::{Builder, Handle};
 
-use crate::{BoxFuture, store::micros};
+use crate::{BoxFuture, store::micros, telemetry};
 
 /// Where a client reads the time and runs its tasks.
 pub trait Host: Send + Sync + 'static {
@@ -52,12 +52,16 @@ impl Host for Background {
 
     fn spawn(&self, task: BoxFuture<'static, ()>) {
         static RUNTIME: LazyLock<Handle> = LazyLock::new(|| {
-            let runtime = Builder::new_current_thread().enable_all().build();
+            let mut runtime = Builder::new_current_thread();
+            let runtime = runtime.enable_all().on_thread_unpark(telemetry::mute_thread).build();
             let runtime = runtime.expect("fairlock's background runtime can be built");
             let handle = runtime.handle().clone();
             std::thread::Builder::new()
                 .name("fairlock".to_owned())
-                .spawn(move || runtime.block_on(std::future::pending::<()>()))
+                .spawn(move || {
+                    telemetry::mute_thread();
+                    runtime.block_on(std::future::pending::<()>());
+                })
                 .expect("fairlock's background thread can be started");
             handle
         });
@@ -79,7 +83,7 @@ thread_local! {
 }
 
 /// Marks `run` as part of a destructor. tokio may call one while it cannot enter another runtime.
-pub(super) fn in_destructor(run: impl FnOnce()) {
+pub(crate) fn in_destructor(run: impl FnOnce()) {
     let outer = IN_DESTRUCTOR.replace(true);
     run();
     IN_DESTRUCTOR.set(outer);

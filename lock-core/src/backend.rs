@@ -1,0 +1,24 @@
+use async_trait::async_trait;
+
+use crate::{Result, engine::Setup};
+
+/// A backend's settings. The `fairlock` crate, its command line and the conformance suite reach a
+/// backend through this alone.
+#[async_trait]
+pub trait Backend: Sized + Send + 'static {
+    /// Reads a URL, without connecting.
+    fn parse(url: &str) -> Result<Self>;
+
+    /// The statements that create what the backend needs, if it needs any.
+    fn statements(&self) -> Option<String> {
+        None
+    }
+
+    /// Asks for what is missing to be created, where connecting does not do that anyway.
+    fn creating(self) -> Self {
+        self
+    }
+
+    /// Connects, and checks that the store can be used.
+    async fn open(self) -> Result<Setup>;
+}

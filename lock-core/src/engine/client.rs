@@ -1,0 +1,347 @@
+//! One client: its keys, which of them are ready, and the batches in flight.
+//!
+//! It does no I/O and reads no clock. The driver gives it each [`Event`] with the time, and then
+//! asks for batches, effects and the time of its next timer.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use foldhash::HashMap;
+
+use super::{
+    context::{Address, Context, Effect, KeyId, Priority},
+    key::{BATCH_OPS, Key, Phase},
+    ticket::{Action, Input, Origin, Plan, Ticket, address_in},
+    time::{Time, Timers},
+};
+use crate::{
+    Error, Result, StoreError,
+    store::{Batch, ClientId, Op, Reply, ServerId, TicketId, Wakeup},
+    telemetry::Report,
+};
+
+/// The most timers in one step, which holds the driver's mutex for well under a millisecond.
+const STEP_TIMERS: usize = 1024;
+
+#[derive(Debug)]
+pub(super) enum Event {
+    Owner(Address, Action),
+    /// A batch's replies, or its failure. One for a batch that has timed out is ignored.
+    Reply(BatchId, Result<Vec<Reply>, StoreError>),
+    Wakeup(Wakeup),
+    /// Wake-ups have started or stopped arriving.
+    Pushed(bool),
+    /// The time from [`Client::poll_timeout`] has come.
+    Timer,
+    /// The process was not running until now.
+    Resumed,
+    Close,
+}
+
+/// Names a batch. Ids are in the order in which their batches time out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct BatchId {
+    pub times_out_at: Time,
+    pub server: ServerId,
+    serial: u64,
+}
+
+struct InFlight {
+    sent_at: Time,
+    keys: Vec<KeyId>,
+}
+
+/// Each server has batches of its own, so that a silent one holds up no other's keys.
+#[derive(Default)]
+struct Server {
+    /// For each [`Priority`], the keys that became ready. Some may have moved on since.
+    ready: [VecDeque<KeyId>; 3],
+    last_round_trip: Duration,
+    last_failure: Option<StoreError>,
+}
+
+struct Entry {
+    key: Key,
+    server: ServerId,
+    timer: Time,
+}
+
+/// Tells which server a key is on.
+pub(super) type Router = Box<dyn Fn(&str) -> ServerId + Send>;
+
+pub(super) struct Client {
+    id: ClientId,
+    cx: Context,
+    router: Router,
+    /// The last id of a key or batch. It starts at random, as ticket ids are made from it.
+    serial: u64,
+    keys: HashMap<KeyId, Box<Entry>>,
+    key_ids: HashMap<Arc<str>, KeyId>,
+    /// The tickets whose id does not show their address.
+    named: BTreeSet<(TicketId, Address)>,
+    keys_with_leaves: usize,
+    servers: BTreeMap<ServerId, Server>,
+    batches: BTreeMap<BatchId, InFlight>,
+    timers: Timers,
+    closed: bool,
+}
+
+impl Client {
+    pub fn new(id: ClientId, random: u64, cx: Context, router: Router) -> Self {
+        Self {
+            id,
+            cx,
+            router,
+            serial: random,
+            keys: HashMap::default(),
+            key_ids: HashMap::default(),
+            named: BTreeSet::new(),
+            keys_with_leaves: 0,
+            servers: BTreeMap::new(),
+            batches: BTreeMap::new(),
+            timers: Timers::default(),
+            closed: false,
+        }
+    }
+
+    /// Asks for a ticket, which is the caller's until it sends [`Action::Drop`].
+    pub fn join(&mut self, key: &Arc<str>, plan: Plan, now: Time) -> Result<Address> {
+        let (origin, id) = (plan.origin, self.open_key(key, now)?);
+        let address = self.update(id, |key, cx| key.join(plan, cx)).ok_or(Error::Closed)?;
+        if let Origin::Named { waiting, .. } = origin {
+            self.named.insert((waiting, address));
+        }
+        Ok(address)
+    }
+
+    /// Starts a one-off call, which is the caller's until it sends [`Action::Drop`].
+    pub fn call(&mut self, key: &Arc<str>, op: Op, now: Time) -> Result<Address> {
+        let id = self.open_key(key, now)?;
+        self.update(id, |key, cx| key.call(op, cx)).ok_or(Error::Closed)
+    }
+
+    pub fn handle(&mut self, event: Event, now: Time) {
+        self.cx.now = now;
+        match event {
+            Event::Owner(address, action) => {
+                if matches!(action, Action::Drop)
+                    && !self.named.is_empty()
+                    && let Some(Origin::Named { waiting, .. }) =
+                        self.ticket(address).map(|ticket| ticket.plan().origin)
+                {
+                    self.named.remove(&(waiting, address));
+                }
+                self.pass(address, Input::Owner(action));
+            }
+            Event::Reply(id, replies) => self.on_reply(id, replies),
+            Event::Wakeup(wakeup) => {
+                let named = self.named.range((wakeup.id, Address { key: 0, slot: 0 })..);
+                let named = named.map_while(|&(id, address)| (id == wakeup.id).then_some(address));
+                for address in named.collect::<Vec<_>>().into_iter().chain([address_in(wakeup.id)])
+                {
+                    self.pass(address, Input::Wakeup(wakeup));
+                }
+            }
+            // Around a gap in the wake-ups, any ticket may have missed its grant.
+            Event::Pushed(pushed) => {
+                if std::mem::replace(&mut self.cx.pushed, pushed) || pushed {
+                    self.pass_to_all(|| Input::Check);
+                }
+            }
+            Event::Timer => self.on_timer(),
+            Event::Resumed => self.cx.awake_since = now,
+            Event::Close => {
+                self.closed = true;
+                self.pass_to_all(|| Input::Close);
+            }
+        }
+    }
+
+    /// The next batch, if a key is ready. For each server, `room` gives the lowest priority that
+    /// the sender has room for, if it has any.
+    pub fn poll_batch(
+        &mut self,
+        room: impl Fn(ServerId) -> Option<Priority>,
+        now: Time,
+    ) -> Option<(BatchId, Batch)> {
+        for (&server, Server { ready, last_round_trip, .. }) in &mut self.servers {
+            let Some(lowest) = room(server) else { continue };
+            let (mut ids, mut keys, mut ops, mut timeout) = (vec![], vec![], 0, Duration::MAX);
+            while keys.len() < self.cx.tuning.batch_keys
+                && ops < BATCH_OPS
+                && let Some(id) = ready[..=lowest as usize].iter_mut().find_map(VecDeque::pop_front)
+            {
+                let Some(entry) = self.keys.get_mut(&id) else { continue };
+                if entry.server == server && matches!(entry.key.phase(), Phase::Ready(_)) {
+                    timeout = timeout.min(entry.key.batch_timeout(*last_round_trip));
+                    let sent = entry.key.send(now);
+                    ops += sent.ops.len();
+                    keys.push(sent);
+                    ids.push(id);
+                }
+            }
+            if !keys.is_empty() {
+                self.serial = self.serial.wrapping_add(1);
+                let id = BatchId { times_out_at: now + timeout, server, serial: self.serial };
+                self.batches.insert(id, InFlight { sent_at: now, keys: ids });
+                return Some((id, Batch::new(self.id, keys, timeout)));
+            }
+        }
+        None
+    }
+
+    /// When it next needs [`Event::Timer`].
+    pub fn poll_timeout(&self) -> Time {
+        let batch = self.batches.first_key_value().map_or(Time::NEVER, |(id, _)| id.times_out_at);
+        batch.min(self.timers.next())
+    }
+
+    pub fn poll_effect(&mut self) -> Option<Effect> {
+        self.cx.effects.pop_front()
+    }
+
+    pub fn key(&self, id: KeyId) -> Option<&Key> {
+        self.keys.get(&id).map(|entry| &entry.key)
+    }
+
+    pub fn ticket(&self, address: Address) -> Option<&Ticket> {
+        self.key(address.key)?.ticket(address.slot)
+    }
+
+    /// Whether a key of at least this priority may be waiting for a batch.
+    pub fn has_ready(&self, lowest: Priority) -> bool {
+        let mut lists = self.servers.values().flat_map(|server| &server.ready[..=lowest as usize]);
+        lists.any(|keys| !keys.is_empty())
+    }
+
+    pub fn has_leaves(&self) -> bool {
+        self.keys_with_leaves > 0
+    }
+
+    pub fn has_leaves_on(&self, key: &str) -> bool {
+        self.key_ids.get(key).and_then(|&id| self.key(id)).is_some_and(Key::has_leaves)
+    }
+
+    pub fn last_failure(&self) -> Option<StoreError> {
+        self.servers.values().find_map(|server| server.last_failure.clone())
+    }
+
+    pub fn is_pushed(&self) -> bool {
+        self.cx.pushed
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.keys.values().all(|entry| entry.key.is_empty())
+    }
+
+    fn open_key(&mut self, name: &Arc<str>, now: Time) -> Result<KeyId> {
+        if self.closed {
+            return Err(Error::Closed);
+        }
+        self.cx.now = now;
+        Ok(*self.key_ids.entry(name.clone()).or_insert_with(|| {
+            self.serial = self.serial.wrapping_add(1);
+            let key = Key::new(self.serial, name.clone());
+            let entry = Entry { key, server: ServerId::default(), timer: Time::NEVER };
+            self.keys.insert(self.serial, Box::new(entry));
+            self.serial
+        }))
+    }
+
+    fn pass(&mut self, address: Address, input: Input) {
+        self.update(address.key, |key, cx| key.handle(address.slot, input, cx));
+    }
+
+    fn pass_to_all(&mut self, input: impl Fn() -> Input) {
+        let mut ids: Vec<KeyId> = self.keys.keys().copied().collect();
+        // The map's order is random, and a simulated run must repeat from its seed.
+        ids.sort_unstable();
+        for id in ids {
+            self.update(id, |key, cx| key.handle_all(&input, cx));
+        }
+    }
+
+    /// Runs a step on a key, and brings everything that depends on its state up to date.
+    fn update<T>(
+        &mut self,
+        id: KeyId,
+        step: impl FnOnce(&mut Key, &mut Context) -> T,
+    ) -> Option<T> {
+        let Entry { key, server, timer } = &mut **self.keys.get_mut(&id)?;
+        let ready = |key: &Key| if let &Phase::Ready(at) = key.phase() { Some(at) } else { None };
+        let (was_ready, had_leaves) = (ready(key), key.has_leaves());
+        let output = step(key, &mut self.cx);
+        self.keys_with_leaves += usize::from(key.has_leaves());
+        self.keys_with_leaves -= usize::from(had_leaves);
+        if let Some(priority) = ready(key).filter(|&priority| was_ready != Some(priority)) {
+            *server = (self.router)(key.name());
+            self.servers.entry(*server).or_default().ready[priority as usize].push_back(id);
+            self.cx.emit(Effect::Send(priority));
+        }
+        // While it is in flight the key stays, so that its next batch cannot overtake.
+        if key.is_empty() && !matches!(key.phase(), Phase::InFlight(_)) {
+            self.timers.cancel(id, *timer);
+            self.key_ids.remove(key.name());
+            self.keys.remove(&id);
+            self.shrink();
+        } else {
+            self.timers.set(id, timer, key.due());
+        }
+        Some(output)
+    }
+
+    /// Gives back the memory of a burst of keys. Small maps are not worth it, and at an eighth
+    /// the cost is small beside that of the removals since.
+    fn shrink(&mut self) {
+        if self.keys.capacity() > 1024 && self.keys.len() < self.keys.capacity() / 8 {
+            self.keys.shrink_to_fit();
+            self.key_ids.shrink_to_fit();
+            self.cx.effects.shrink_to_fit();
+            let lists = self.servers.values_mut().flat_map(|server| &mut server.ready);
+            lists.for_each(VecDeque::shrink_to_fit);
+        }
+    }
+
+    fn on_reply(&mut self, id: BatchId, replies: Result<Vec<Reply>, StoreError>) {
+        let Some(InFlight { sent_at, keys }) = self.batches.remove(&id) else { return };
+        let round_trip = replies.is_ok().then(|| self.cx.now - sent_at);
+        let (mut replies, mut failure) = (replies.map(Vec::into_iter), None);
+        for key in keys {
+            let reply = match &mut replies {
+                Ok(replies) => replies.next().unwrap_or(Ok(Vec::new())),
+                Err(error) => Err(error.clone()),
+            };
+            failure = failure.or(self.update(key, |key, cx| key.on_reply(reply, cx)).flatten());
+        }
+        let server = self.servers.entry(id.server).or_default();
+        if let Some(error) = failure.clone() {
+            let repeat = server.last_failure.is_some();
+            self.cx.emit(Effect::Report(Report::StoreFailed { error, repeat }));
+        }
+        server.last_round_trip = round_trip.unwrap_or(server.last_round_trip);
+        server.last_failure = failure;
+    }
+
+    /// The client gives batches up by itself, as their sender's runtime may be blocked.
+    fn on_timer(&mut self) {
+        while let Some((&id, batch)) = self.batches.first_key_value()
+            && id.times_out_at <= self.cx.now
+        {
+            self.on_reply(id, Err(StoreError::silence(id.times_out_at - batch.sent_at)));
+        }
+        for _ in 0..STEP_TIMERS {
+            let Some(id) = self.timers.pop_due(self.cx.now) else { break };
+            let Some(entry) = self.keys.get_mut(&id) else { continue };
+            entry.timer = Time::NEVER;
+            let failure = self.servers.get(&entry.server).and_then(|s| s.last_failure.clone());
+            self.update(id, |key, cx| key.on_timer(failure, cx));
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! What the layers below the driver are told with each step, and what they ask of it.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use super::time::Time;
+use crate::{
+    Error, StoreError,
+    store::{Capabilities, Tuning},
+    telemetry::Report,
+};
+
+/// How long a call that does not queue waits for the store: long enough to ride out a dropped
+/// connection, and short enough for someone at a terminal.
+pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Names a key for as long as its client has anything on it. It is never used twice.
+pub(super) type KeyId = u64;
+/// Names a ticket or a one-off call on its key. Slots rise in the order of the callers.
+pub(super) type Slot = u64;
+
+/// Where a caller finds its ticket or one-off call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Address {
+    pub key: KeyId,
+    pub slot: Slot,
+}
+
+/// The order in which keys get a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Priority {
+    HolderRenewal,
+    WaiterRenewal,
+    Request,
+}
+
+/// What the driver is to do after a step.
+#[derive(Debug)]
+pub(super) enum Effect {
+    /// Wake whoever waits on this ticket or call, to look at it again.
+    Wake(Address),
+    /// Send a batch, as a key is ready.
+    Send(Priority),
+    /// Listen for wake-ups, as a ticket has to wait.
+    Listen,
+    /// Tell `close` that a leave was given up.
+    Undelivered(Error),
+    /// Log and count this.
+    Report(Report),
+}
+
+/// What is the same for all of a client's keys.
+pub(super) struct Context {
+    pub now: Time,
+    /// When this process last came back from a pause, which is no fault of the store's.
+    pub awake_since: Time,
+    /// Whether wake-ups are arriving. If not, waiters poll.
+    pub pushed: bool,
+    pub capabilities: Capabilities,
+    pub tuning: Tuning,
+    pub effects: VecDeque<Effect>,
+}
+
+impl Context {
+    pub fn new(capabilities: Capabilities, tuning: Tuning) -> Self {
+        let (now, effects) = (Time::ZERO, VecDeque::new());
+        Self { now, awake_since: now, pushed: false, capabilities, tuning, effects }
+    }
+
+    pub fn emit(&mut self, effect: Effect) {
+        self.effects.push_back(effect);
+    }
+}
+
+/// What is the same for all the tickets on a key, and so which error each of them gets.
+pub(super) struct KeyState {
+    pub name: Arc<str>,
+    /// Why the key's last batch failed, if it did.
+    pub failure: Option<StoreError>,
+    /// Why the store grants nothing for now, if that is so.
+    pub withheld: Option<Arc<str>>,
+}
+
+impl KeyState {
+    pub fn new(name: Arc<str>) -> Self {
+        Self { name, failure: None, withheld: None }
+    }
+
+    /// For a request whose turn has not come. A key whose grant is withheld is not known to be busy.
+    pub fn not_granted(&self, timeout: Duration) -> Error {
+        match &self.withheld {
+            Some(reason) => Error::store(&self.name, StoreError::transient(&**reason)),
+            None => Error::Timeout { key: self.name.to_string(), timeout },
+        }
+    }
+
+    /// For an operation with no reply. If it never got a batch, its server's failure says why.
+    pub fn unanswered(&self, server_failure: Option<StoreError>, waited: Duration) -> Error {
+        let cause = self.failure.clone().or(server_failure);
+        Error::store(&self.name, cause.unwrap_or_else(|| StoreError::silence(waited)))
+    }
+}

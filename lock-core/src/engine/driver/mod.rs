@@ -1,0 +1,281 @@
+//! The client behind its mutex: each step, and the carrying out of its effects.
+//!
+//! Only this layer knows tasks, mutexes and clocks. [`lanes`] and [`in_place`] are its two ways of
+//! sending batches, and [`tasks`] has what both run in the background.
+
+pub(super) mod in_place;
+pub(super) mod lanes;
+pub(super) mod tasks;
+mod wakers;
+
+use std::{future::poll_fn, panic::AssertUnwindSafe, sync::Arc, task::Poll};
+
+use futures_util::FutureExt;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, SetOnce};
+use wakers::Wakers;
+
+use super::{
+    client::{Client, Event},
+    context::{Address, Context, Effect, Priority},
+    ticket::{Action, Plan, State, Ticket},
+    time::Time,
+};
+use crate::{
+    BoxFuture, Error, Result, StoreError, Token,
+    host::{Host, in_destructor},
+    store::{Capabilities, ClientId, Op, Outcome, Snapshot, Store, Tuning},
+    telemetry::Report,
+};
+
+/// A way of getting a client's batches and reads to its store.
+pub(super) trait Sender: Send + Sync + 'static {
+    /// Keys have become ready. This is called with the mutex released.
+    fn send(&self, driver: &Driver, ready: Ready);
+
+    fn read<'a>(&self, driver: &'a Driver, query: Query) -> BoxFuture<'a, Snapshots>;
+}
+
+/// What the keys that a step made ready have to send.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Ready {
+    renewals: bool,
+    requests: bool,
+}
+
+#[derive(Clone)]
+pub(super) enum Query {
+    Key(Arc<str>),
+    Prefix(Arc<str>),
+}
+
+pub(super) type Snapshots = Result<Vec<Snapshot>, StoreError>;
+
+impl Query {
+    async fn run(&self, store: &dyn Store) -> Snapshots {
+        match self {
+            Self::Key(key) => Ok(vec![store.queue(key).await?]),
+            Self::Prefix(prefix) => store.queues(prefix).await,
+        }
+    }
+}
+
+/// Makes a panic in a store a failure of that one call, so that the task behind it lives on.
+async fn catch_panic<T>(
+    call: impl Future<Output = Result<T, StoreError>>,
+) -> Result<T, StoreError> {
+    let ended = AssertUnwindSafe(call).catch_unwind().await;
+    ended.unwrap_or_else(|_| Err(StoreError::transient("the backend panicked")))
+}
+
+/// What the mutex guards.
+pub(super) struct Shared {
+    pub client: Client,
+    pub wakers: Wakers,
+    /// How many leaves have been given up, and why the last one was.
+    pub undelivered: (u64, Option<Error>),
+    /// The latest time that any step was given.
+    now: Time,
+    /// When the timer task is to run next. It is never set to a time in the past.
+    alarm: Time,
+}
+
+pub(super) struct Driver {
+    pub client_id: ClientId,
+    pub capabilities: Capabilities,
+    /// Fires at each step after which a closed client has no leaves left.
+    pub flushed: Notify,
+    shared: Mutex<Shared>,
+    tuning: Tuning,
+    host: Arc<dyn Host>,
+    store: Arc<dyn Store>,
+    sender: Arc<dyn Sender>,
+    alarm_moved: Notify,
+    /// Has a permit if anything was sent since the store was last tidied.
+    used: Notify,
+    has_waited: SetOnce<()>,
+    /// Set once the client is closed and has nothing left to look after.
+    finished: SetOnce<()>,
+}
+
+impl Driver {
+    fn new(
+        store: Arc<dyn Store>,
+        tuning: Tuning,
+        host: Arc<dyn Host>,
+        sender: Arc<dyn Sender>,
+    ) -> Self {
+        let (client_id, capabilities) = (ClientId(host.random() >> 1), store.capabilities());
+        let (cx, routing) = (Context::new(capabilities.clone(), tuning.clone()), store.clone());
+        let router = Box::new(move |key: &str| routing.server_of(key));
+        let shared = Shared {
+            client: Client::new(client_id, host.random(), cx, router),
+            wakers: Wakers::default(),
+            undelivered: (0, None),
+            now: Time::ZERO,
+            alarm: Time::NEVER,
+        };
+        Self {
+            client_id,
+            capabilities,
+            flushed: Notify::new(),
+            shared: Mutex::new(shared),
+            tuning,
+            host,
+            store,
+            sender,
+            alarm_moved: Notify::new(),
+            used: Notify::new(),
+            has_waited: SetOnce::new(),
+            finished: SetOnce::new(),
+        }
+    }
+
+    pub fn now(&self) -> Time {
+        Time::ZERO + self.host.now()
+    }
+
+    /// Runs one step under the mutex, and then whatever that step asked for.
+    pub fn step<T>(&self, step: impl FnOnce(&mut Shared, Time) -> T) -> T {
+        let (output, ready) = self.step_without_sending(|| self.now(), step);
+        if ready != Ready::default() {
+            self.used.notify_one();
+            self.sender.send(self, ready);
+        }
+        output
+    }
+
+    fn step_without_sending<T>(
+        &self,
+        clock: impl FnOnce() -> Time,
+        step: impl FnOnce(&mut Shared, Time) -> T,
+    ) -> (T, Ready) {
+        let mut shared = self.shared.lock();
+        // Read under the mutex, so that no step acts on a time before one that a guard has seen.
+        let now = shared.now.max(clock());
+        shared.now = now;
+        let output = step(&mut shared, now);
+
+        let (mut ready, mut reports, mut waits) = (Ready::default(), Vec::new(), false);
+        while let Some(effect) = shared.client.poll_effect() {
+            match effect {
+                Effect::Wake(address) => shared.wakers.wake(address),
+                Effect::Send(Priority::Request) => ready.requests = true,
+                Effect::Send(_) => ready.renewals = true,
+                Effect::Listen => waits = true,
+                Effect::Undelivered(why) => {
+                    shared.undelivered = (shared.undelivered.0 + 1, Some(why))
+                }
+                Effect::Report(report) => reports.extend(Some(report).filter(Report::is_wanted)),
+            }
+        }
+        let alarm = shared.client.poll_timeout().max(now).min(shared.alarm);
+        let alarm_moved = std::mem::replace(&mut shared.alarm, alarm) != alarm;
+        let flushed = shared.client.is_closed() && !shared.client.has_leaves();
+        let (finished, woken) = (flushed && shared.client.is_empty(), shared.wakers.take_woken());
+        // Waking can run a task's destructor, which may take another step.
+        drop(shared);
+
+        woken.for_each(|waker| waker.wake());
+        if alarm_moved {
+            self.alarm_moved.notify_waiters();
+        }
+        if waits && !self.has_waited.initialized() {
+            self.has_waited.set(()).ok();
+        }
+        if flushed {
+            self.flushed.notify_waiters();
+        }
+        if finished {
+            self.finished.set(()).ok();
+        }
+        reports.into_iter().for_each(Report::publish);
+        (output, ready)
+    }
+
+    pub fn handle(&self, event: Event) {
+        self.step(|shared, now| shared.client.handle(event, now));
+    }
+
+    /// [`Self::handle`], for a destructor.
+    pub fn handle_on_drop(&self, event: Event) {
+        in_destructor(|| self.handle(event));
+    }
+
+    pub fn forget_watcher(&self, address: Address, id: u64) {
+        let waker = self.shared.lock().wakers.remove_watcher(address, id);
+        drop(waker);
+    }
+
+    /// Looks at what the mutex guards, and changes nothing.
+    pub fn peek<T>(&self, look: impl FnOnce(&Shared) -> T) -> T {
+        look(&self.shared.lock())
+    }
+
+    pub async fn read(&self, query: Query) -> Snapshots {
+        self.sender.read(self, query).await
+    }
+
+    /// Sends one operation until it is answered, in order with the client's others on that key.
+    pub async fn call(self: &Arc<Self>, key: &Arc<str>, op: Op) -> Result<Outcome> {
+        let address = self.step(|shared, now| shared.client.call(key, op, now))?;
+        let owner = Owner { driver: self.clone(), address };
+        owner.wait(|client, _| client.key(address.key)?.call_answer(address.slot)).await
+    }
+
+    /// Asks for a ticket. Its owner exists before anything is awaited, so nothing can leak.
+    pub fn join(self: &Arc<Self>, key: &Arc<str>, plan: Plan) -> Result<Owner> {
+        let address = self.step(|shared, now| shared.client.join(key, plan, now))?;
+        Ok(Owner { driver: self.clone(), address })
+    }
+}
+
+/// A caller's end of a ticket or a one-off call. Dropping it gives that up.
+pub(super) struct Owner {
+    pub driver: Arc<Driver>,
+    pub address: Address,
+}
+
+impl Owner {
+    /// Waits for the grant, and starts the hold.
+    pub async fn take(&self) -> Result<Token> {
+        let taken = self.wait(|client, now| {
+            client.handle(Event::Owner(self.address, Action::Take), now);
+            let ticket = client.ticket(self.address)?;
+            match ticket.state() {
+                State::Held { token, .. } => Some(Ok(token)),
+                _ => ticket.answer()?.err().map(Err),
+            }
+        });
+        taken.await
+    }
+
+    /// Waits until `look` finds what it is after in the ticket.
+    pub async fn until<T>(&self, look: impl Fn(&Ticket) -> Option<T>) -> T {
+        self.wait(|client, _| look(client.ticket(self.address)?)).await
+    }
+
+    async fn wait<T>(&self, mut look: impl FnMut(&mut Client, Time) -> Option<T>) -> T {
+        poll_fn(|cx| {
+            self.driver.step(|shared, now| match look(&mut shared.client, now) {
+                Some(found) => Poll::Ready(found),
+                None => {
+                    shared.wakers.set_owner(self.address, cx.waker());
+                    Poll::Pending
+                }
+            })
+        })
+        .await
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        in_destructor(|| {
+            self.driver.step(|shared, now| {
+                shared.client.handle(Event::Owner(self.address, Action::Drop), now);
+                shared.wakers.wake(self.address);
+            });
+        });
+    }
+}

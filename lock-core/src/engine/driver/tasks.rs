@@ -1,0 +1,155 @@
+//! What a client runs beside its batches: the timer, the listener, tidying and reads.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{
+    sync::oneshot,
+    task::yield_now,
+    time::{Instant, sleep, timeout},
+};
+
+use super::{Driver, Query, Shared, Snapshots, catch_panic};
+use crate::{
+    StoreError,
+    engine::{
+        client::Event,
+        context::CALL_TIMEOUT,
+        time::{Time, back_off},
+    },
+    host::Host,
+    store::{Listener, Store, Wakeup, Wakeups},
+    telemetry::Report,
+};
+
+/// tokio's timers stand still while the machine is suspended, so none is trusted for longer.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+/// A timer this late, which is the shortest lease, shows that the process was not running.
+const PAUSED: Duration = Duration::from_millis(100);
+/// Nothing is lost while a read or a subscription waits, so they retry less eagerly than a batch.
+const FIRST_BACK_OFF: Duration = Duration::from_millis(5);
+/// Waiters poll meanwhile, so a server that cannot push need not be asked more often than this.
+const LONGEST_BACK_OFF: Duration = Duration::from_secs(2);
+/// How long one attempt to list may take. A million keys take several seconds.
+const LIST_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Starts the timer and tidying.
+pub(super) fn start(driver: &Arc<Driver>) {
+    spawn(driver, &*driver.host, timer(driver.clone()));
+    if let Some(every) = driver.tuning.tidy_every {
+        spawn(driver, &*driver.host, tidy(driver.clone(), every));
+    }
+}
+
+/// Runs `task` until the client is closed and has nothing left to look after.
+pub(super) fn spawn(
+    driver: &Arc<Driver>,
+    host: &dyn Host,
+    task: impl Future<Output = ()> + Send + 'static,
+) {
+    let driver = driver.clone();
+    host.spawn(Box::pin(async move {
+        tokio::select! {
+            biased;
+            () = task => {}
+            _ = driver.finished.wait() => {}
+        }
+    }));
+}
+
+async fn timer(driver: Arc<Driver>) {
+    loop {
+        until_alarm(&driver).await;
+        if driver.step(ring) {
+            yield_now().await;
+        }
+    }
+}
+
+/// Waits until the alarm is due, and gives the time that it was set for.
+pub(super) async fn until_alarm(driver: &Driver) -> Time {
+    loop {
+        let moved = driver.alarm_moved.notified();
+        match (driver.peek(|shared| shared.alarm), driver.now()) {
+            (Time::NEVER, _) => moved.await,
+            (alarm, now) if alarm <= now => return alarm,
+            (alarm, now) => drop(timeout((alarm - now).min(LONGEST_SLEEP), moved).await),
+        }
+    }
+}
+
+/// Does what is due, and says whether more is.
+pub(super) fn ring(shared: &mut Shared, now: Time) -> bool {
+    if now - shared.alarm > PAUSED {
+        shared.client.handle(Event::Resumed, now);
+    }
+    shared.client.handle(Event::Timer, now);
+    shared.alarm = shared.client.poll_timeout().max(now);
+    shared.alarm == now
+}
+
+impl Listener for Driver {
+    fn ready(&self) {
+        self.handle(Event::Pushed(true));
+    }
+
+    fn deliver(&self, wakeup: Wakeup) {
+        self.handle(Event::Wakeup(wakeup));
+    }
+}
+
+/// Keeps a channel for wake-ups open, from when a ticket first has to wait.
+pub(super) async fn listen(driver: &Arc<Driver>, store: &dyn Store) {
+    driver.has_waited.wait().await;
+    let (wakeups, mut failures) = (Wakeups::new(driver), 0u32);
+    loop {
+        let ended = catch_panic(async { store.listen(driver.client_id, &wakeups).await }).await;
+        let worked = driver.peek(|shared| shared.client.is_pushed());
+        driver.handle(Event::Pushed(false));
+        let Err(error) = ended else { return };
+        Report::NoWakeups { error }.publish();
+        failures = if worked { 1 } else { failures.saturating_add(1) };
+        sleep(back_off(FIRST_BACK_OFF, failures, LONGEST_BACK_OFF)).await;
+    }
+}
+
+async fn tidy(driver: Arc<Driver>, every: Duration) {
+    loop {
+        driver.used.notified().await;
+        sleep(every).await;
+        if let Ok(Err(error)) =
+            timeout(every, catch_panic(async { driver.store.tidy().await })).await
+        {
+            Report::NotTidied { error }.publish();
+        }
+    }
+}
+
+/// Reads in the background, where the store's connections live, and retries for a while.
+pub(super) async fn read(driver: &Driver, query: Query) -> Snapshots {
+    let (store, (mut answer, answered)) = (driver.store.clone(), oneshot::channel());
+    // Half leaves time for a second try.
+    let limit = if let Query::Key(_) = query { CALL_TIMEOUT / 2 } else { LIST_TIMEOUT };
+    let retried = async move {
+        let (started, mut failures) = (Instant::now(), 0);
+        loop {
+            let read = timeout(limit, catch_panic(query.run(&*store))).await;
+            let pause = back_off(FIRST_BACK_OFF, failures, CALL_TIMEOUT);
+            match read.unwrap_or_else(|_| Err(StoreError::silence(limit))) {
+                Err(error) if !error.is_permanent() && started.elapsed() + pause < CALL_TIMEOUT => {
+                }
+                read => return read,
+            }
+            sleep(pause).await;
+            failures += 1;
+        }
+    };
+    driver.host.spawn(Box::pin(async move {
+        tokio::select! {
+            biased;
+            () = answer.closed() => {}
+            read = retried => drop(answer.send(read)),
+        }
+    }));
+    let gone = |_| Err(StoreError::permanent("the client's runtime has shut down"));
+    answered.await.unwrap_or_else(gone)
+}

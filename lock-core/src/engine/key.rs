@@ -1,0 +1,377 @@
+//! One key's tickets and one-off calls: the order in which they go out, hand-over, and retries.
+//!
+//! A key has at most one batch in flight, so the store sees its operations in order. What is to be
+//! sent stays in `unanswered` until its reply, so a failed batch needs no undoing.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use super::{
+    context::{Address, CALL_TIMEOUT, Context, Effect, KeyId, KeyState, Priority, Slot},
+    ticket::{Action, Input, Need, Plan, State, Ticket},
+    time::{Time, Timers, back_off},
+    waiters::Waiters,
+};
+use crate::{
+    Error, Result, StoreError, limits,
+    store::{KeyOps, Op, Outcome, Reply},
+    telemetry::Report,
+};
+
+/// The most operations in one batch, which bounds how long a renewal can wait behind one.
+pub(super) const BATCH_OPS: usize = 512;
+/// How long a run of hand-overs may hold back its leaves and joins: one step of tokio's timers.
+const GATHER: Duration = Duration::from_millis(1);
+/// The first retry is almost at once, as the usual failure is a connection that has closed.
+const FIRST_BACK_OFF: Duration = Duration::from_millis(1);
+/// A store that is back is found within this, or a twentieth of the lease if that is less.
+const LONGEST_BACK_OFF: Duration = Duration::from_millis(500);
+/// A batch gets at least the time of a new connection in the same region, and at most what leaves
+/// a one-off call a second try.
+const SHORTEST_TIMEOUT: Duration = Duration::from_millis(50);
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(4);
+/// What even a short lease's timeout can grow to: enough to connect with TLS over a slow network.
+const TIME_TO_CONNECT: Duration = Duration::from_secs(2);
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Phase {
+    Idle,
+    /// A run of hand-overs is going on. Nobody waits for its leaves, and no join could be granted
+    /// yet. Sent now, they would make the leave that ends the run wait for their reply.
+    Gathering,
+    Ready(Priority),
+    /// For each operation, whose reply it is. A leave of two ids has one reply.
+    InFlight(Vec<Option<(Need, Slot)>>),
+    BackingOff {
+        until: Time,
+    },
+}
+
+struct Entry {
+    ticket: Ticket,
+    /// Whether a caller still refers to it.
+    owned: bool,
+    timer: Time,
+}
+
+/// A single operation, which is sent until it is answered.
+struct Call {
+    op: Op,
+    gives_up_at: Time,
+    answer: Option<Result<Outcome>>,
+}
+
+pub(super) struct Key {
+    id: KeyId,
+    state: KeyState,
+    phase: Phase,
+    /// How many batches in a row have failed.
+    failures: u32,
+    /// When what has come up since the last batch must go out.
+    send_by: Option<Time>,
+    last_slot: Slot,
+    tickets: BTreeMap<Slot, Box<Entry>>,
+    calls: BTreeMap<Slot, Call>,
+    unanswered: BTreeSet<(Need, Slot)>,
+    /// How many tickets have each length of lease.
+    leases: BTreeMap<Duration, usize>,
+    waiters: Waiters,
+    timers: Timers,
+}
+
+impl Key {
+    pub fn new(id: KeyId, name: Arc<str>) -> Self {
+        Self {
+            id,
+            state: KeyState::new(name),
+            phase: Phase::Idle,
+            failures: 0,
+            send_by: None,
+            last_slot: 0,
+            tickets: BTreeMap::new(),
+            calls: BTreeMap::new(),
+            unanswered: BTreeSet::new(),
+            leases: BTreeMap::new(),
+            waiters: Waiters::new(),
+            timers: Timers::default(),
+        }
+    }
+
+    pub fn name(&self) -> &Arc<str> {
+        &self.state.name
+    }
+
+    pub fn phase(&self) -> &Phase {
+        &self.phase
+    }
+
+    pub fn ticket(&self, slot: Slot) -> Option<&Ticket> {
+        self.tickets.get(&slot).map(|entry| &entry.ticket)
+    }
+
+    pub fn call_answer(&self, slot: Slot) -> Option<Result<Outcome>> {
+        self.calls.get(&slot)?.answer.clone()
+    }
+
+    pub fn has_leaves(&self) -> bool {
+        self.has(Need::Leave)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.tickets.is_empty() && self.calls.is_empty()
+    }
+
+    pub fn join(&mut self, plan: Plan, cx: &mut Context) -> Address {
+        let address = self.add_request();
+        *self.leases.entry(plan.lease).or_default() += 1;
+        // A join that will queue does not cut a gathering short.
+        self.send_by = self.send_by.filter(|_| !plan.once).or(Some(Time::ZERO));
+        // A timer that is set for before the first renewal need not be moved for it.
+        let soon = cx.now + plan.lease / 4;
+        let mut entry =
+            Entry { ticket: Ticket::new(address, plan, cx.now), owned: true, timer: Time::NEVER };
+        self.timers.set(address.slot, &mut entry.timer, soon.min(entry.ticket.due(cx)));
+        self.tickets.insert(address.slot, Box::new(entry));
+        self.settle(cx);
+        address
+    }
+
+    pub fn call(&mut self, op: Op, cx: &mut Context) -> Address {
+        let (address, mut gives_up_at) = (self.add_request(), Time::NEVER);
+        self.send_by = Some(Time::ZERO);
+        self.timers.set(address.slot, &mut gives_up_at, cx.now + CALL_TIMEOUT);
+        self.calls.insert(address.slot, Call { op, gives_up_at, answer: None });
+        self.settle(cx);
+        address
+    }
+
+    fn add_request(&mut self) -> Address {
+        self.last_slot += 1;
+        self.unanswered.insert((Need::Request, self.last_slot));
+        Address { key: self.id, slot: self.last_slot }
+    }
+
+    /// Passes an input to one ticket. Of a one-off call, only its drop matters.
+    pub fn handle(&mut self, slot: Slot, input: Input, cx: &mut Context) {
+        match input {
+            Input::Owner(Action::Drop) if self.calls.contains_key(&slot) => {
+                self.end_call(slot, Err(Error::Closed), cx);
+                self.calls.remove(&slot);
+            }
+            Input::Owner(action @ (Action::Release | Action::Drop)) => {
+                self.let_go(slot, action, cx)
+            }
+            input => self.update(slot, input, cx),
+        }
+        self.settle(cx);
+    }
+
+    pub fn handle_all(&mut self, input: impl Fn() -> Input, cx: &mut Context) {
+        for slot in self.tickets.keys().copied().collect::<Vec<_>>() {
+            self.update(slot, input(), cx);
+        }
+        self.settle(cx);
+    }
+
+    /// Ends a ticket, and offers a valid hold to the first waiter.
+    fn let_go(&mut self, slot: Slot, action: Action, cx: &mut Context) {
+        let Some(Entry { ticket, owned, .. }) = self.tickets.get_mut(&slot).map(|e| &mut **e)
+        else {
+            return;
+        };
+        let dropped = matches!(action, Action::Drop);
+        *owned = !dropped;
+        let offers = ticket.plan().hands_over && ticket.validity(cx.now).is_ok();
+        let (state, send_by) = (ticket.state(), self.send_by);
+        self.update(slot, Input::Owner(action), cx);
+        if let (State::Held { token, .. }, Some(next)) = (state, self.waiters.first())
+            && offers
+            && self.state.withheld.is_none()
+        {
+            self.update(next, Input::HandOver(token), cx);
+            if dropped && self.waiters.first() != Some(next) {
+                self.send_by = send_by.or(Some(cx.now + GATHER));
+            }
+        }
+    }
+
+    /// Gives a ticket its input, and brings everything that depends on its state up to date.
+    fn update(&mut self, slot: Slot, input: Input, cx: &mut Context) {
+        let Some(Entry { ticket, owned, timer }) = self.tickets.get_mut(&slot).map(|e| &mut **e)
+        else {
+            return;
+        };
+        let (state, need) = (ticket.state(), ticket.need());
+        ticket.handle(input, &self.state, cx);
+        if ticket.need() != need {
+            if let Some(need) = need {
+                self.unanswered.remove(&(need, slot));
+            }
+            if let Some(need) = ticket.need() {
+                self.unanswered.insert((need, slot));
+                self.send_by = Some(Time::ZERO);
+            }
+        }
+        match (state, ticket.state()) {
+            (State::Waiting { .. }, State::Waiting { .. }) => {}
+            (State::Waiting { token, .. }, _) => self.waiters.remove(token, slot, cx),
+            (_, State::Waiting { token, .. }) => {
+                self.waiters.add(token, slot, ticket.plan());
+                cx.emit(Effect::Listen);
+            }
+            _ => {}
+        }
+        if *owned || ticket.state() != State::Done {
+            return self.timers.set(slot, timer, ticket.due(cx));
+        }
+        self.timers.cancel(slot, *timer);
+        let lease = ticket.plan().lease;
+        match self.leases.get_mut(&lease) {
+            Some(count @ 2..) => *count -= 1,
+            _ => drop(self.leases.remove(&lease)),
+        }
+        self.tickets.remove(&slot);
+    }
+
+    fn end_call(&mut self, slot: Slot, answer: Result<Outcome>, cx: &mut Context) {
+        if let Some(call @ Call { answer: None, .. }) = self.calls.get_mut(&slot) {
+            call.answer = Some(answer);
+            self.unanswered.remove(&(Need::Request, slot));
+            self.timers.cancel(slot, call.gives_up_at);
+            cx.emit(Effect::Wake(Address { key: self.id, slot }));
+        }
+    }
+
+    /// Works out the phase. Every step ends with this.
+    fn settle(&mut self, cx: &mut Context) {
+        for slot in self.waiters.take_due(cx.now) {
+            self.update(slot, Input::Check, cx);
+        }
+        self.phase = match (&self.phase, self.unanswered.first()) {
+            (Phase::InFlight(_), _) => return,
+            (&Phase::BackingOff { until }, _) if cx.now < until => return,
+            (_, None) => {
+                self.send_by = None;
+                Phase::Idle
+            }
+            (_, Some((Need::HolderRenewal, _))) => Phase::Ready(Priority::HolderRenewal),
+            _ if self.has(Need::WaiterRenewal) => Phase::Ready(Priority::WaiterRenewal),
+            _ if self.send_by.is_some_and(|by| cx.now < by) => Phase::Gathering,
+            _ => Phase::Ready(Priority::Request),
+        };
+    }
+
+    fn has(&self, need: Need) -> bool {
+        self.unanswered.range((need, 0)..).next().is_some_and(|&(found, _)| found == need)
+    }
+
+    /// The operations of a key that is ready. They are in flight until [`Self::on_reply`].
+    pub fn send(&mut self, now: Time) -> KeyOps {
+        let count = self.unanswered.len().min(BATCH_OPS);
+        let (mut ops, mut sent) = (Vec::with_capacity(count), Vec::with_capacity(count));
+        for &(need, slot) in self.unanswered.iter().take(count) {
+            match self.tickets.get_mut(&slot) {
+                Some(entry) => entry.ticket.send(&mut ops, now),
+                None => ops.extend(self.calls.get(&slot).map(|call| call.op.clone())),
+            }
+            sent.resize(ops.len() - 1, None);
+            sent.push(Some((need, slot)));
+        }
+        (self.phase, self.send_by) = (Phase::InFlight(sent), None);
+        KeyOps { key: self.state.name.clone(), ops }
+    }
+
+    /// How long its batch may go unanswered. Any batch can hold up a renewal, which is due after a
+    /// third of the lease, so a quarter of the shortest lease leaves time for a second try. A
+    /// server that has been slow gets up to half, and one that keeps failing may need longer still.
+    pub fn batch_timeout(&self, last_round_trip: Duration) -> Duration {
+        let quarter = (self.shortest_lease() / 4).clamp(SHORTEST_TIMEOUT, LONGEST_TIMEOUT);
+        let first = (last_round_trip * 2).clamp(quarter, quarter * 2);
+        back_off(first, self.failures.saturating_sub(1), TIME_TO_CONNECT.max(quarter * 2))
+    }
+
+    fn shortest_lease(&self) -> Duration {
+        self.leases.first_key_value().map_or(limits::DEFAULT_LEASE, |(&lease, _)| lease)
+    }
+
+    /// Takes in the reply to what is in flight, and gives its failure, if it is one.
+    pub fn on_reply(&mut self, reply: Reply, cx: &mut Context) -> Option<StoreError> {
+        let Phase::InFlight(sent) = std::mem::replace(&mut self.phase, Phase::Idle) else {
+            return None;
+        };
+        let reply = reply.and_then(|outcomes| match outcomes.len() == sent.len() {
+            true => Ok(outcomes),
+            false => Err(StoreError::permanent("the store left operations unanswered")),
+        });
+        self.state.failure = reply.as_ref().err().cloned();
+        match reply {
+            Ok(outcomes) => {
+                self.failures = 0;
+                for (sent, outcome) in sent.into_iter().zip(outcomes) {
+                    if let Some((need, slot)) = sent {
+                        self.on_outcome(need, slot, outcome, cx);
+                    }
+                }
+            }
+            Err(error) => self.on_failure(&sent, &error, cx),
+        }
+        self.settle(cx);
+        self.state.failure.clone()
+    }
+
+    fn on_outcome(&mut self, need: Need, slot: Slot, outcome: Outcome, cx: &mut Context) {
+        if self.calls.contains_key(&slot) {
+            return self.end_call(slot, Ok(outcome), cx);
+        }
+        let Outcome::Waiting(waiting) = &outcome else {
+            if let Outcome::Granted(_) = outcome {
+                self.state.withheld = None;
+            }
+            return self.update(slot, Input::Reply(need, outcome), cx);
+        };
+        let waiting = waiting.clone();
+        if let (None, Some(reason)) = (&self.state.withheld, waiting.withheld.clone()) {
+            cx.emit(Effect::Report(Report::Withheld { key: self.state.name.clone(), reason }));
+        }
+        self.state.withheld.clone_from(&waiting.withheld);
+        self.update(slot, Input::Reply(need, outcome), cx);
+        self.waiters.on_reply(slot, &waiting, self.shortest_lease(), cx);
+    }
+
+    /// The operations may or may not have been applied. Each is idempotent, so they go out again.
+    fn on_failure(&mut self, sent: &[Option<(Need, Slot)>], error: &StoreError, cx: &mut Context) {
+        for &(_, slot) in sent.iter().flatten().filter(|_| error.is_permanent()) {
+            self.end_call(slot, Err(Error::store(&self.state.name, error.clone())), cx);
+            self.update(slot, Input::Failed(error.clone()), cx);
+        }
+        let longest = LONGEST_BACK_OFF.min(self.shortest_lease() / 20);
+        let until = cx.now + back_off(FIRST_BACK_OFF, self.failures, longest);
+        (self.phase, self.failures) =
+            (Phase::BackingOff { until }, self.failures.saturating_add(1));
+    }
+
+    /// When [`Self::on_timer`] next has something to do.
+    pub fn due(&self) -> Time {
+        self.timers.next().min(self.waiters.check_at()).min(match self.phase {
+            Phase::BackingOff { until } => until,
+            Phase::Gathering => self.send_by.unwrap_or(Time::ZERO),
+            _ => Time::NEVER,
+        })
+    }
+
+    /// Serves one ticket or call that is due, so that the client can bound a step's work.
+    pub fn on_timer(&mut self, server_failure: Option<StoreError>, cx: &mut Context) {
+        if let Some(slot) = self.timers.pop_due(cx.now) {
+            if let Some(entry) = self.tickets.get_mut(&slot) {
+                entry.timer = Time::NEVER;
+                self.update(slot, Input::Timer(server_failure), cx);
+            } else {
+                self.end_call(slot, Err(self.state.unanswered(server_failure, CALL_TIMEOUT)), cx);
+            }
+        }
+        self.settle(cx);
+    }
+}
