@@ -1,6 +1,6 @@
 use std::{fmt, sync::Arc, time::Duration};
 
-use lock_core::{Error, Result, StoreUrl};
+use lock_core::{Backend, Error, Result, StoreUrl};
 use scylla::client::{session::Session, session_builder::SessionBuilder};
 
 use crate::{
@@ -67,9 +67,9 @@ impl CassandraConfig {
     /// | `tls=true`, `tls_ca=FILE`, `tls_cert=FILE&tls_key=FILE` | TLS, with the `tls` feature |
     pub fn from_url(url: &str) -> Result<Self> {
         let mut url = StoreUrl::parse(url)?;
-        url.expect_scheme(&["cassandra", "scylla"])?;
+        url.expect_scheme(Self::SCHEMES)?;
         if url.path().is_empty() {
-            return Err(invalid_url("it names no keyspace; write cassandra://HOST/KEYSPACE"));
+            return Err(StoreUrl::invalid("it names no keyspace; write cassandra://HOST/KEYSPACE"));
         }
         let builder = endpoint::builder(&mut url)?;
         let mut config = Self::new(builder, &url.path())?.create(read_create(&mut url)?);
@@ -157,17 +157,13 @@ fn read_create(url: &mut StoreUrl) -> Result<Create> {
         (None | Some("none"), None) => Ok(Create::Nothing),
         (Some("table"), None) => Ok(Create::Table),
         (Some("keyspace"), Some(replication)) => Ok(Create::Keyspace(replication)),
-        (None | Some("none" | "table" | "keyspace"), _) => Err(invalid_url(
+        (None | Some("none" | "table" | "keyspace"), _) => Err(StoreUrl::invalid(
             "`create=keyspace` and `replication`, such as replication=3, go together",
         )),
-        (Some(other), _) => Err(invalid_url(format!(
+        (Some(other), _) => Err(StoreUrl::invalid(format!(
             "option `create` cannot be {other:?}: expected none, table or keyspace"
         ))),
     }
-}
-
-pub(crate) fn invalid_url(problem: impl fmt::Display) -> Error {
-    Error::Invalid(format!("invalid store URL: {problem}"))
 }
 
 impl fmt::Debug for CassandraConfig {

@@ -6,7 +6,7 @@ use lock_core::{Result, StoreError, StoreUrl};
 use scylla::client::{session::Session, session_builder::SessionBuilder};
 use tokio::time::timeout;
 
-use crate::{config::invalid_url, failure, tls};
+use crate::{failure, tls};
 
 const DEFAULT_PORT: u16 = 9042;
 pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -42,12 +42,12 @@ pub(crate) fn builder(url: &mut StoreUrl) -> Result<SessionBuilder> {
     let mut builder = SessionBuilder::new();
     for host in &hosts {
         let name = host.host_str().filter(|name| !name.is_empty());
-        let name = name.ok_or_else(|| invalid_url("a host is missing"))?;
+        let name = name.ok_or_else(|| StoreUrl::invalid("a host is missing"))?;
         builder = builder.known_node(format!("{name}:{}", host.port().unwrap_or(port)));
     }
     match (url.user(), url.password()) {
         (Some(user), password) => builder = builder.user(user, password.unwrap_or_default()),
-        (None, Some(_)) => return Err(invalid_url("it has a password but no user")),
+        (None, Some(_)) => return Err(StoreUrl::invalid("it has a password but no user")),
         (None, None) => {}
     }
     tls::configure(builder, url)

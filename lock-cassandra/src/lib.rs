@@ -76,6 +76,8 @@ impl Forward for CassandraLocks {
 
 #[async_trait]
 impl Backend for CassandraConfig {
+    const SCHEMES: &[&str] = &["cassandra", "scylla"];
+
     fn parse(url: &str) -> Result<Self> {
         Self::from_url(url)
     }

@@ -6,6 +6,9 @@ use crate::{Result, engine::Setup};
 /// backend through this alone.
 #[async_trait]
 pub trait Backend: Sized + Send + 'static {
+    /// The URL schemes that [`parse`](Self::parse) takes, each without any `+topology` after it.
+    const SCHEMES: &[&str];
+
     /// Reads a URL, without connecting.
     fn parse(url: &str) -> Result<Self>;
 

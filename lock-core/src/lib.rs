@@ -38,7 +38,7 @@ pub use mode::Mode;
 pub use multi::GuardSet;
 pub use request::Request;
 pub use status::{KeyStatus, TicketStatus};
-pub use store_url::StoreUrl;
+pub use store_url::{StoreUrl, TlsFiles};
 pub use token::Token;
 
 /// A boxed future that can move between threads.

@@ -24,14 +24,14 @@ impl StoreUrl {
     pub fn parse(text: &str) -> Result<Self> {
         let urls = one_for_each_host(text.trim())?
             .iter()
-            .map(|text| Url::parse(text).map_err(invalid))
+            .map(|text| Url::parse(text).map_err(Self::invalid))
             .collect::<Result<Vec<_>>>()?;
         if urls[0].fragment().is_some() {
-            return Err(invalid("it has a `#`; write that as %23"));
+            return Err(Self::invalid("it has a `#`; write that as %23"));
         }
         let query = urls[0].query().unwrap_or_default();
         if query.contains('?') {
-            return Err(invalid(
+            return Err(Self::invalid(
                 "it has a second `?`; put `&` between options, or write it as %3F",
             ));
         }
@@ -40,6 +40,18 @@ impl StoreUrl {
             .map(|(name, value)| (name.trim().to_lowercase(), value.into_owned()))
             .collect();
         Ok(Self { urls, options, known: Vec::new(), secret })
+    }
+
+    /// The error for a URL that a backend cannot take. `problem` must not show a password.
+    pub fn invalid(problem: impl fmt::Display) -> Error {
+        Error::Invalid(format!("invalid store URL: {problem}"))
+    }
+
+    /// The error for a URL that asks for TLS, in a build without the cargo `feature` for it.
+    pub fn tls_needs(feature: &str) -> Error {
+        Self::invalid(format!(
+            "TLS needs fairlock's cargo feature `{feature}`, which this build lacks"
+        ))
     }
 
     /// The scheme, in lower case.
@@ -52,7 +64,7 @@ impl StoreUrl {
         if schemes.contains(&self.scheme()) {
             return Ok(());
         }
-        Err(invalid(format!(
+        Err(Self::invalid(format!(
             "its scheme is {:?}, not one of {}",
             self.scheme(),
             schemes.join(", ")
@@ -96,7 +108,8 @@ impl StoreUrl {
         convert: impl FnOnce(&str) -> Result<T, E>,
     ) -> Result<Option<T>> {
         let Some(value) = self.take(name) else { return Ok(None) };
-        let refuse = |error: E| invalid(format!("option `{name}` cannot be {value:?}: {error}"));
+        let refuse =
+            |error: E| Self::invalid(format!("option `{name}` cannot be {value:?}: {error}"));
         convert(value.trim()).map(Some).map_err(refuse)
     }
 
@@ -112,6 +125,17 @@ impl StoreUrl {
     /// Takes out a duration, as [`parse_duration`](Self::parse_duration) reads it.
     pub fn take_duration(&mut self, name: &'static str) -> Result<Option<Duration>> {
         self.take_with(name, Self::parse_duration)
+    }
+
+    /// Takes out `tls_ca`, `tls_cert` and `tls_key`. It does not open the files.
+    pub fn take_tls_files(&mut self) -> Result<TlsFiles> {
+        let authority = self.take("tls_ca");
+        let identity = match (self.take("tls_cert"), self.take("tls_key")) {
+            (Some(certificate), Some(key)) => Some((certificate, key)),
+            (None, None) => None,
+            _ => return Err(Self::invalid("give both of `tls_cert` and `tls_key`, or neither")),
+        };
+        Ok(TlsFiles { authority, identity })
     }
 
     /// Reads a duration as people write it: `500ms`, `2m`, `1h 30m`, or a number of seconds.
@@ -130,7 +154,7 @@ impl StoreUrl {
         } else {
             format!("{name:?}")
         };
-        Err(invalid(format!("unknown option {name}; `{}` takes: {known}", self.scheme())))
+        Err(Self::invalid(format!("unknown option {name}; `{}` takes: {known}", self.scheme())))
     }
 }
 
@@ -140,21 +164,40 @@ impl fmt::Debug for StoreUrl {
     }
 }
 
+/// The paths of the PEM files that a URL names.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TlsFiles {
+    /// `tls_ca`: the authorities to trust, in place of the system's.
+    pub authority: Option<String>,
+    /// `tls_cert` and `tls_key`: the client's certificate and its private key.
+    pub identity: Option<(String, String)>,
+}
+
+impl TlsFiles {
+    /// Whether the URL names no file.
+    pub fn is_empty(&self) -> bool {
+        self.authority.is_none() && self.identity.is_none()
+    }
+}
+
 /// A list of hosts is no standard URL, so it is taken apart before the parser sees it.
 fn one_for_each_host(text: &str) -> Result<Vec<String>> {
     let Some((scheme, rest)) = text.split_once("://") else {
         return match text.contains(':') {
-            true if text.contains('@') => Err(invalid("it must start with a scheme and `://`")),
-            true => Ok(vec![text.to_owned()]),
-            false => {
-                Err(invalid("it must start with a scheme, such as `postgres://` or `memory:`"))
+            true if text.contains('@') => {
+                Err(StoreUrl::invalid("it must start with a scheme and `://`"))
             }
+            true => Ok(vec![text.to_owned()]),
+            false => Err(StoreUrl::invalid(
+                "it must start with a scheme, such as `postgres://` or `memory:`",
+            )),
         };
     };
     let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
     // Part of a password would otherwise be read, and reported, as a host, path or option.
     if authority.contains(':') && tail.contains('@') {
-        return Err(invalid(
+        return Err(StoreUrl::invalid(
             "it has an `@` after the host; percent-encode any of `/?#@` in a password or option",
         ));
     }
@@ -166,6 +209,31 @@ fn decode(text: &str) -> String {
     percent_decode_str(text).decode_utf8_lossy().into_owned()
 }
 
-fn invalid(problem: impl fmt::Display) -> Error {
-    Error::Invalid(format!("invalid store URL: {problem}"))
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_are_read_as_people_write_them() {
+        for (text, millis) in
+            [("500ms", 500), (" 2M ", 120_000), ("30", 30_000), ("1.5", 1500), ("1m 1s", 61_000)]
+        {
+            assert_eq!(StoreUrl::parse_duration(text), Ok(Duration::from_millis(millis)), "{text}");
+        }
+        assert!(
+            ["", "-1", "soon", "nan"].iter().all(|text| StoreUrl::parse_duration(text).is_err())
+        );
+    }
+
+    #[test]
+    fn a_certificate_and_its_key_go_together() {
+        let files = |options| StoreUrl::parse(&format!("x://host?{options}"))?.take_tls_files();
+        assert!(files("").is_ok_and(|files| files.is_empty()));
+        let all = files("tls_ca=a&tls_cert=b&TLS_KEY=c").expect("three files");
+        assert_eq!(
+            (all.authority, all.identity),
+            (Some("a".into()), Some(("b".into(), "c".into())))
+        );
+        assert!(files("tls_cert=b").is_err() && files("tls_key=c").is_err());
+    }
 }

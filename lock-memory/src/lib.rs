@@ -63,17 +63,18 @@ impl MemoryStore {
 
 #[async_trait]
 impl Backend for MemoryStore {
+    const SCHEMES: &[&str] = &["memory"];
+
     fn parse(url: &str) -> Result<Self> {
         let url = StoreUrl::parse(url)?;
-        url.expect_scheme(&["memory"])?;
+        url.expect_scheme(Self::SCHEMES)?;
         url.finish()?;
         let has_host =
             url.per_host().any(|url| url.host_str().is_some_and(|host| !host.is_empty()));
         if has_host || !url.path().is_empty() {
-            return Err(lock_core::Error::Invalid(
-                "invalid store URL: `memory:` takes no name, as each one is a fresh store; clone \
-                 the client, or use `MemoryStore::client`, to share one"
-                    .to_owned(),
+            return Err(StoreUrl::invalid(
+                "`memory:` takes no name, as each one is a fresh store; clone the client, or use \
+                 `MemoryStore::client`, to share one",
             ));
         }
         Ok(Self::new())

@@ -1,6 +1,6 @@
 use std::fmt;
 
-use lock_core::{Error, Result, StoreUrl};
+use lock_core::{Backend, Result, StoreUrl};
 use sqlx::{ConnectOptions, PgPool, postgres::PgConnectOptions};
 
 use crate::schema::Schema;
@@ -51,12 +51,10 @@ impl PostgresConfig {
     /// Reads a `postgres://` or `postgresql://` URL. Beside sqlx's options it takes `schema=NAME`
     /// and `listen=false`.
     pub fn from_url(url: &str) -> Result<Self> {
-        let invalid =
-            |problem: &dyn fmt::Display| Error::Invalid(format!("invalid store URL: {problem}"));
         let mut url = StoreUrl::parse(url)?;
-        url.expect_scheme(&["postgres", "postgresql"])?;
+        url.expect_scheme(Self::SCHEMES)?;
         let Ok([mut plain]) = <[_; 1]>::try_from(url.per_host().collect::<Vec<_>>()) else {
-            return Err(invalid(&"PostgreSQL takes one host, the primary"));
+            return Err(StoreUrl::invalid("PostgreSQL takes one host, the primary"));
         };
         let (schema, listen) = (url.take("schema"), url.take_bool("listen")?);
         for name in DRIVER_OPTIONS.into_iter().chain(["options"]) {
@@ -65,7 +63,7 @@ impl PostgresConfig {
             }
         }
         url.finish()?;
-        let options = PgConnectOptions::from_url(&plain).map_err(|error| invalid(&error))?;
+        let options = PgConnectOptions::from_url(&plain).map_err(StoreUrl::invalid)?;
         let config = Self::new(options).listen(listen.unwrap_or(true));
         schema.map_or(Ok(config.clone()), |name| config.schema(&name))
     }
@@ -73,7 +71,8 @@ impl PostgresConfig {
     /// Keeps the locks in another schema. Clients exclude each other only within one.
     ///
     /// # Errors
-    /// [`Error::Invalid`] unless the name is 1 to 63 bytes without `$` or control characters.
+    /// [`Error::Invalid`](lock_core::Error::Invalid) unless the name is 1 to 63 bytes without `$`
+    /// or control characters.
     pub fn schema(mut self, name: &str) -> Result<Self> {
         self.schema = Schema::new(name)?;
         Ok(self)

@@ -66,6 +66,8 @@ impl Forward for PostgresLocks {
 
 #[async_trait]
 impl Backend for PostgresConfig {
+    const SCHEMES: &[&str] = &["postgres", "postgresql"];
+
     fn parse(url: &str) -> Result<Self> {
         Self::from_url(url)
     }

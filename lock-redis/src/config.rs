@@ -1,7 +1,7 @@
 use std::{fmt, time::Duration};
 
 use humantime::format_duration;
-use lock_core::{Error, Result, StoreUrl, limits};
+use lock_core::{Backend, Error, Result, StoreUrl, limits};
 use redis::{
     Client, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, ProtocolVersion,
     RedisConnectionInfo, RedisResult,
@@ -9,8 +9,6 @@ use redis::{
 use url::{Host, Url};
 
 use crate::tls;
-
-const FAMILIES: [&str; 4] = ["redis", "rediss", "valkey", "valkeys"];
 
 /// Where the locks are kept.
 #[derive(Clone)]
@@ -59,8 +57,9 @@ impl RedisConfig {
     /// `tls_cert` and `tls_key` name PEM files.
     pub fn from_url(url: &str) -> Result<Self> {
         let mut url = StoreUrl::parse(url)?;
-        let schemes =
-            ["", "+cluster", "+sentinel"].map(|kind| FAMILIES.map(|f| f.to_owned() + kind));
+        let schemes = ["", "+cluster", "+sentinel"].map(|kind| {
+            Self::SCHEMES.iter().map(|family| format!("{family}{kind}")).collect::<Vec<_>>()
+        });
         url.expect_scheme(&schemes.iter().flatten().map(String::as_str).collect::<Vec<_>>())?;
         let (scheme, path) = (url.scheme().to_owned(), url.path());
         let (family, kind) = scheme.split_once('+').unwrap_or((&scheme, ""));
@@ -74,20 +73,26 @@ impl RedisConfig {
         };
         let database: u32 = match database {
             "" => 0,
-            _ => database.parse().map_err(|_| invalid("its database must be a number"))?,
+            _ => {
+                database.parse().map_err(|_| StoreUrl::invalid("its database must be a number"))?
+            }
         };
         let hosts = url.per_host().map(|url| host_and_port(&url, port));
         let hosts = hosts.collect::<Result<Vec<_>>>()?;
         match &kind {
             Kind::Standalone if hosts.len() > 1 => {
-                return Err(invalid(format!(
+                return Err(StoreUrl::invalid(format!(
                     "several hosts need the scheme {family}+cluster or {family}+sentinel"
                 )));
             }
             Kind::Sentinel { name } if name.is_empty() => {
-                return Err(invalid(format!("name the primary, as in {scheme}://host/mymaster")));
+                return Err(StoreUrl::invalid(format!(
+                    "name the primary, as in {scheme}://host/mymaster"
+                )));
             }
-            Kind::Cluster if database != 0 => return Err(invalid("Cluster has only database 0")),
+            Kind::Cluster if database != 0 => {
+                return Err(StoreUrl::invalid("Cluster has only database 0"));
+            }
             _ => {}
         }
 
@@ -97,8 +102,9 @@ impl RedisConfig {
             _ => ConnectionAddr::Tcp(host, port),
         };
         let settings = login(url.user(), url.password()).set_db(database.into());
-        let first = first.into_connection_info().map_err(invalid)?.set_redis_settings(settings);
-        let mut config = Self::from_client(&Client::open(first).map_err(invalid)?);
+        let first =
+            first.into_connection_info().map_err(StoreUrl::invalid)?.set_redis_settings(settings);
+        let mut config = Self::from_client(&Client::open(first).map_err(StoreUrl::invalid)?);
         config.seeds = hosts.iter().map(|(host, port)| config.address(host, *port)).collect();
         if let Kind::Sentinel { .. } = kind {
             config.sentinel_login = login(url.take("sentinel_user"), url.take("sentinel_password"));
@@ -212,11 +218,13 @@ impl fmt::Debug for RedisConfig {
 }
 
 fn host_and_port(url: &Url, default_port: u16) -> Result<(String, u16)> {
-    let host =
-        match url.host().ok_or_else(|| invalid("it needs a host, as in redis://localhost"))? {
-            Host::Ipv6(address) => address.to_string(),
-            host => host.to_string(),
-        };
+    let host = match url
+        .host()
+        .ok_or_else(|| StoreUrl::invalid("it needs a host, as in redis://localhost"))?
+    {
+        Host::Ipv6(address) => address.to_string(),
+        host => host.to_string(),
+    };
     Ok((host, url.port().unwrap_or(default_port)))
 }
 
@@ -225,8 +233,4 @@ fn login(user: Option<String>, password: Option<String>) -> RedisConnectionInfo 
     let password = password.or(user.as_ref().map(|_| String::new()));
     let login = user.iter().fold(RedisConnectionInfo::default(), RedisConnectionInfo::set_username);
     password.iter().fold(login, RedisConnectionInfo::set_password)
-}
-
-pub(crate) fn invalid(problem: impl fmt::Display) -> Error {
-    Error::Invalid(format!("invalid store URL: {problem}"))
 }

@@ -81,6 +81,8 @@ impl Forward for RedisLocks {
 
 #[async_trait]
 impl Backend for RedisConfig {
+    const SCHEMES: &[&str] = &["redis", "rediss", "valkey", "valkeys"];
+
     fn parse(url: &str) -> Result<Self> {
         Self::from_url(url)
     }

@@ -3,8 +3,6 @@
 use lock_core::{Result, StoreUrl};
 use redis::ConnectionAddr;
 
-use crate::config::invalid;
-
 /// A server's address, with the certificates that the URL's options name.
 #[cfg(feature = "tls")]
 pub(crate) fn address(host: String, port: u16, url: &mut StoreUrl) -> Result<ConnectionAddr> {
@@ -13,19 +11,26 @@ pub(crate) fn address(host: String, port: u16, url: &mut StoreUrl) -> Result<Con
     // The driver panics unless the process has a provider. One that is installed already stays.
     #[allow(deprecated, reason = "the PostgreSQL backend uses ring too, and it needs no CMake")]
     rustls::crypto::ring::default_provider().install_default().ok();
-    let mut file = |option| url.take_with(option, |path| std::fs::read(path));
-    let root_cert = file("tls_ca")?;
-    let client_tls = match (file("tls_cert")?, file("tls_key")?) {
-        (Some(client_cert), Some(client_key)) => Some(ClientTlsConfig { client_cert, client_key }),
-        (None, None) => None,
-        _ => return Err(invalid("give both of `tls_cert` and `tls_key`, or neither")),
+    let read = |option: &str, path: &str| {
+        let unreadable =
+            |error| StoreUrl::invalid(format!("option `{option}` cannot be {path:?}: {error}"));
+        std::fs::read(path.trim()).map_err(unreadable)
+    };
+    let files = url.take_tls_files()?;
+    let root_cert = files.authority.map(|path| read("tls_ca", &path)).transpose()?;
+    let client_tls = match files.identity {
+        Some((certificate, key)) => Some(ClientTlsConfig {
+            client_cert: read("tls_cert", &certificate)?,
+            client_key: read("tls_key", &key)?,
+        }),
+        None => None,
     };
     let address = ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None };
     let client = Client::build_with_tls(address, TlsCertificates { client_tls, root_cert });
-    Ok(client.map_err(invalid)?.get_connection_info().addr().clone())
+    Ok(client.map_err(StoreUrl::invalid)?.get_connection_info().addr().clone())
 }
 
 #[cfg(not(feature = "tls"))]
 pub(crate) fn address(_: String, _: u16, _: &mut StoreUrl) -> Result<ConnectionAddr> {
-    Err(invalid("TLS needs fairlock's cargo feature `redis-tls`, which this build lacks"))
+    Err(StoreUrl::tls_needs("redis-tls"))
 }
