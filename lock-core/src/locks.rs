@@ -77,8 +77,34 @@ type Answer<'a, T> = BoxFuture<'a, Result<T>>;
 
 /// Implements [`DistributedLock`] for a wrapper, by passing every call to what it wraps.
 ///
-/// To change one call, override its `forward_` method. A wrapper that changes keys uses
+/// To change one call, override its `forward_` method:
+///
+/// ```
+/// use lock_core::{BoxFuture, DistributedLock, Error, Forward, Locks, Result, Token};
+///
+/// struct NeverRevokes(Locks);
+///
+/// impl Forward for NeverRevokes {
+///     type Target = dyn DistributedLock;
+///
+///     fn target(&self) -> &Self::Target {
+///         &self.0
+///     }
+///
+///     fn forward_revoke<'a>(&'a self, _: &'a str, _: Token) -> BoxFuture<'a, Result<bool>> {
+///         Box::pin(async { Err(Error::Unsupported("revoking")) })
+///     }
+/// }
+/// ```
+///
+/// # Changing keys
+/// Override each `forward_` method that takes a key, a prefix or a request. Use
 /// [`Request::with_key`] on the way in, and [`Guard::with_key`] on the way out.
+///
+/// - Keep the keys distinct and in the same byte order, as a prefix does. That order is how
+///   [`lock_all`](crate::LockExt::lock_all) avoids deadlock with callers that use no wrapper.
+/// - Leave handles as they are. They have the store's key, so that any client can use them, and
+///   [`resume`](crate::LockExt::resume) puts that key in its request.
 pub trait Forward: Send + Sync + 'static {
     /// The wrapped type. `dyn DistributedLock` keeps it private.
     type Target: DistributedLock + ?Sized;
@@ -86,19 +112,26 @@ pub trait Forward: Send + Sync + 'static {
     /// The wrapped client.
     fn target(&self) -> &Self::Target;
 
-    /// Fills in defaults, on each request's way through. A request may pass here more than once.
+    /// Fills in defaults, before a request reaches a `forward_` method. A request may pass here
+    /// more than once, so this is no place to change its key.
     fn adjust(&self, request: Request) -> Request {
         request
     }
 
+    /// Stands for [`DistributedLock::complete`]. The result must have the key that `request` has,
+    /// as it comes back through the other methods.
+    fn forward_complete(&self, request: Request) -> Request {
+        self.target().complete(request)
+    }
+
     /// Stands for [`DistributedLock::acquire`].
     fn forward_acquire(&self, request: Request) -> Answer<'_, Guard> {
-        self.target().acquire(self.adjust(request))
+        self.target().acquire(request)
     }
 
     /// Stands for [`DistributedLock::try_acquire`].
     fn forward_try_acquire(&self, request: Request) -> Answer<'_, Option<Guard>> {
-        self.target().try_acquire(self.adjust(request))
+        self.target().try_acquire(request)
     }
 
     /// Stands for [`DistributedLock::status`].
@@ -123,7 +156,7 @@ pub trait Forward: Send + Sync + 'static {
 
     /// Stands for [`DistributedLock::acquire_detached`].
     fn forward_acquire_detached(&self, request: Request, hold: Duration) -> Answer<'_, Handle> {
-        self.target().acquire_detached(self.adjust(request), hold)
+        self.target().acquire_detached(request, hold)
     }
 
     /// Stands for [`DistributedLock::extend_detached`].
@@ -142,7 +175,7 @@ pub trait Forward: Send + Sync + 'static {
         handle: &'a Handle,
         request: Request,
     ) -> Answer<'a, Guard> {
-        self.target().resume_detached(handle, self.adjust(request))
+        self.target().resume_detached(handle, request)
     }
 }
 
@@ -158,15 +191,15 @@ impl<T: DistributedLock + ?Sized> Forward for Arc<T> {
 #[diagnostic::do_not_recommend]
 impl<T: Forward> DistributedLock for T {
     fn complete(&self, request: Request) -> Request {
-        self.target().complete(self.adjust(request))
+        self.forward_complete(self.adjust(request))
     }
 
     fn acquire<'s: 'f, 'f>(&'s self, request: Request) -> Answer<'f, Guard> {
-        self.forward_acquire(request)
+        self.forward_acquire(self.adjust(request))
     }
 
     fn try_acquire<'s: 'f, 'f>(&'s self, request: Request) -> Answer<'f, Option<Guard>> {
-        self.forward_try_acquire(request)
+        self.forward_try_acquire(self.adjust(request))
     }
 
     fn status<'s: 'f, 'a: 'f, 'f>(&'s self, key: &'a str) -> Answer<'f, KeyStatus> {
@@ -190,7 +223,7 @@ impl<T: Forward> DistributedLock for T {
         request: Request,
         hold: Duration,
     ) -> Answer<'f, Handle> {
-        self.forward_acquire_detached(request, hold)
+        self.forward_acquire_detached(self.adjust(request), hold)
     }
 
     fn extend_detached<'s: 'f, 'a: 'f, 'f>(
@@ -210,6 +243,6 @@ impl<T: Forward> DistributedLock for T {
         handle: &'a Handle,
         request: Request,
     ) -> Answer<'f, Guard> {
-        self.forward_resume_detached(handle, request)
+        self.forward_resume_detached(handle, self.adjust(request))
     }
 }
