@@ -1,21 +1,45 @@
 #![doc = include_str!("../README.md")]
 
+mod backends;
 mod connect;
 
-pub use connect::{backend_of, connect};
-#[cfg(feature = "cassandra")]
-pub use lock_cassandra as cassandra;
+pub use backends::*;
+pub use connect::{BackendInfo, backend_of, connect, init, schema};
 pub use lock_core::{
     BoxError, BoxFuture, DistributedLock, Error, Forward, Guard, GuardSet, Handle, Hold, KeyStatus,
     LeaderWatch, Leadership, LockExt, Locks, Loss, Mode, Request, Result, RunError, StoreError,
-    StoreUrl, TicketStatus, Token, async_trait, engine, limits, prelude, store,
+    TicketStatus, Token, async_trait, limits, prelude,
 };
-#[cfg(feature = "memory")]
-pub use lock_memory as memory;
-#[cfg(feature = "postgres")]
-pub use lock_postgres as postgres;
-#[cfg(feature = "redis")]
-pub use lock_redis as redis;
+
+/// What only backends need is out of an application's reach. This much compiles:
+///
+/// ```
+/// use fairlock::{Forward, memory::{MemoryLocks, MemoryStore}};
+/// let _ = MemoryLocks::new().target().close();
+/// let _ = MemoryStore::new().client();
+/// ```
+///
+/// The engine's own methods do not, nor does the way from a backend's settings to its store:
+///
+/// ```compile_fail,E0599
+/// use fairlock::{Forward, memory::MemoryLocks};
+/// let _ = MemoryLocks::new().target().client();
+/// ```
+/// ```compile_fail,E0599
+/// use fairlock::{memory::*, prelude::*, *};
+/// let _ = MemoryStore::new().open();
+/// ```
+/// ```compile_fail,E0432
+/// use fairlock::engine;
+/// ```
+/// ```compile_fail,E0432
+/// use fairlock::store;
+/// ```
+/// ```compile_fail,E0432
+/// use fairlock::StoreUrl;
+/// ```
+#[cfg(all(doctest, feature = "memory"))]
+struct Seam;
 
 /// Runs the manual's examples as doctests.
 #[cfg(all(doctest, feature = "memory"))]

@@ -3,7 +3,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use fairlock::{BoxError, Error, StoreUrl, prelude::*};
+use fairlock::{BoxError, Error, prelude::*};
 
 async fn refusal(url: &str) -> String {
     match fairlock::connect(url).await {
@@ -43,16 +43,6 @@ async fn a_bad_url_is_explained_without_its_password() {
 #[tokio::test]
 async fn a_missing_feature_is_named() {
     assert!(refusal("postgres://127.0.0.1/db").await.contains("feature `postgres`"));
-}
-
-#[test]
-fn durations_are_read_as_people_write_them() {
-    for (text, millis) in
-        [("500ms", 500), (" 2M ", 120_000), ("30", 30_000), ("1.5", 1500), ("1m 1s", 61_000)]
-    {
-        assert_eq!(StoreUrl::parse_duration(text), Ok(Duration::from_millis(millis)), "{text}");
-    }
-    assert!(["", "-1", "soon", "nan"].iter().all(|text| StoreUrl::parse_duration(text).is_err()));
 }
 
 #[tokio::test(start_paused = true)]

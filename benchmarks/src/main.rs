@@ -10,7 +10,7 @@ use std::{path::PathBuf, time::Duration};
 
 use benchmarks::{Result, Target};
 use clap::{Parser, Subcommand};
-use fairlock::StoreUrl;
+use lock_core::StoreUrl;
 use measure::Workload;
 
 #[derive(Parser)]

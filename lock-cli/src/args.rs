@@ -3,19 +3,25 @@
 use std::{ffi::OsString, time::Duration};
 
 use clap::{Parser, Subcommand};
-use fairlock::{Request, StoreUrl};
+use fairlock::Request;
+use lock_core::StoreUrl;
 
 use crate::{
     failure::{self, Failure},
-    output,
+    output, store,
 };
 
-const EXAMPLES: &str = "\
+fn examples() -> String {
+    format!(
+        "\
 Examples:
-  export FAIRLOCK_URL=postgres://app@db/app
+  export FAIRLOCK_URL={}
   fairlock run deploy -- ./deploy.sh
   fairlock run nightly --min-hold 30s -- ./report.sh
-  fairlock status deploy";
+  fairlock status deploy",
+        store::example_url()
+    )
+}
 
 const RUN_NOTES: &str = "\
 A DURATION is 500ms, 2m, '1h 30m' or a number of seconds.
@@ -30,9 +36,9 @@ Exit codes: the command's own, or
 
 /// Fair distributed locks for shell commands: flock(1) for a fleet
 #[derive(Parser)]
-#[command(name = "fairlock", version, after_help = EXAMPLES, max_term_width = 100)]
+#[command(name = "fairlock", version, after_help = examples(), max_term_width = 100)]
 pub struct Args {
-    /// The store: a postgres://, redis:// or cassandra:// URL
+    #[arg(help = format!("The store: {}", store::kinds_of_url()))]
     #[arg(long, global = true, env = "FAIRLOCK_URL", hide_env_values = true, display_order = 100)]
     pub url: Option<String>,
     #[command(subcommand)]

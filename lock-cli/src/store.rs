@@ -1,71 +1,83 @@
-//! The store that the user named.
+//! The store that the user named. All that is known of backends comes from the library's table.
 
-#[cfg(feature = "cassandra")]
-use fairlock::cassandra::{CassandraConfig, CassandraLocks};
-use fairlock::{DistributedLock, Locks};
+use fairlock::{BACKENDS, BackendInfo, DistributedLock, Locks};
 
 use crate::{failure::Failure, output};
 
 /// It has no `Debug`, as the URL may hold a password.
 pub struct Store {
     url: String,
-    backend: &'static str,
+    backend: &'static BackendInfo,
 }
 
 impl Store {
     pub fn at(url: Option<String>) -> Result<Self, Failure> {
         let url = url.filter(|url| !url.trim().is_empty()).ok_or_else(|| {
-            Failure::usage(
-                "no store given: pass --url or set FAIRLOCK_URL, for example to \
-                 postgres://user@host/database",
-            )
+            Failure::usage(format!(
+                "no store given: pass --url or set FAIRLOCK_URL, for example to {}",
+                example_url()
+            ))
         })?;
-        match fairlock::backend_of(&url)? {
-            "memory" => Err(Failure::usage(
-                "a `memory:` store is private to one process, so it would exclude no other \
-                 command: use a postgres://, redis:// or cassandra:// URL",
-            )),
-            backend => Ok(Self { url, backend }),
+        let backend = fairlock::backend_of(&url)?;
+        if !backend.shared {
+            return Err(Failure::usage(format!(
+                "a `{}` store is private to one process, so it would exclude no other command: \
+                 use {}",
+                backend.example,
+                kinds_of_url()
+            )));
         }
+        Ok(Self { url, backend })
     }
 
     pub async fn connect(&self) -> fairlock::Result<Locks> {
         fairlock::connect(&self.url).await
     }
 
+    /// Connects for a call that takes no lock.
+    pub async fn ask<T>(
+        &self,
+        call: impl AsyncFnOnce(&Locks) -> fairlock::Result<T>,
+    ) -> fairlock::Result<T> {
+        let locks = self.connect().await?;
+        let answer = call(&locks).await;
+        // There is nothing to release, but this waits for the library's warnings to be shown.
+        locks.close().await.ok();
+        answer
+    }
+
     /// The statements that create what the backend needs.
     pub fn schema(&self) -> Result<String, Failure> {
-        match self.backend {
-            #[cfg(feature = "postgres")]
-            "postgres" => Ok(fairlock::postgres::PostgresConfig::from_url(&self.url)?.ddl()),
-            #[cfg(feature = "redis")]
-            "redis" => {
-                fairlock::redis::RedisConfig::from_url(&self.url).map(drop)?;
-                output::say("Redis needs no schema");
-                Ok(String::new())
-            }
-            #[cfg(feature = "cassandra")]
-            "cassandra" => Ok(self.cassandra()?.ddl()),
-            feature => Err(Failure::usage(format!(
-                "this URL needs the cargo feature `{feature}`, which this build lacks"
-            ))),
-        }
+        Ok(fairlock::schema(&self.url)?.unwrap_or_else(|| {
+            output::say(format_args!("{} needs no schema", self.backend.name));
+            String::new()
+        }))
     }
 
     /// Creates a schema that is missing, and checks one that is there.
     pub async fn init(&self) -> Result<(), Failure> {
-        let locks = match self.backend {
-            #[cfg(feature = "cassandra")]
-            "cassandra" => Locks::new(CassandraLocks::open(self.cassandra()?).await?),
-            // These create what they need whenever they connect.
-            _ => self.connect().await?,
-        };
-        locks.close().await?;
-        output::print(format!("the {} store is ready\n", self.backend))
+        fairlock::init(&self.url).await?;
+        output::print(format!("the {} store is ready\n", self.backend.feature()))
     }
+}
 
-    #[cfg(feature = "cassandra")]
-    fn cassandra(&self) -> fairlock::Result<CassandraConfig> {
-        CassandraConfig::from_url(&self.url).map(CassandraConfig::create_missing)
+/// The backends worth suggesting: those that this build can use, if there are any.
+fn suggested() -> impl Iterator<Item = &'static BackendInfo> {
+    let shared = || BACKENDS.iter().filter(|backend| backend.shared);
+    let none_built = !shared().any(BackendInfo::is_built);
+    shared().filter(move |backend| none_built || backend.is_built())
+}
+
+pub fn example_url() -> &'static str {
+    suggested().next().map_or("URL", |backend| backend.example)
+}
+
+/// Such as "a one://, two:// or three:// URL".
+pub fn kinds_of_url() -> String {
+    let schemes = suggested().filter_map(|backend| backend.schemes.first());
+    let list = schemes.map(|scheme| format!("{scheme}://")).collect::<Vec<_>>().join(", ");
+    match list.rsplit_once(", ") {
+        Some((others, last)) => format!("a {others} or {last} URL"),
+        None => format!("a {list} URL"),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use fairlock::engine::{Background, Host};
+use lock_core::engine::{Background, Host};
 use serde::{Deserialize, Serialize};
 
 /// The time on the lock's own clock, which all processes on a machine share.
