@@ -1,10 +1,10 @@
 //! What can go wrong, and the exit code for each.
 
-use std::io::{self, Write};
+use std::io;
 
 use fairlock::Error;
 
-use crate::output;
+use crate::{output, stderr};
 
 // These come from sysexits.h and from shells, so that they seldom clash with a command's own.
 const NOTHING_TO_REVOKE: u8 = 1;
@@ -44,9 +44,13 @@ impl Failure {
     /// Prints the failure, and gives its exit code.
     pub fn report(&self) -> u8 {
         match self {
-            Self::Arguments(message) => drop(writeln!(io::stderr(), "{message}")),
+            Self::Arguments(message) => stderr::write(format!("{message}\n")),
             failure => output::say(failure),
         }
+        self.code()
+    }
+
+    pub fn code(&self) -> u8 {
         match self {
             Self::Arguments(_)
             | Self::Lock(Error::Invalid(_) | Error::SizeMismatch { .. } | Error::Unsupported(_)) => {

@@ -9,6 +9,7 @@ mod inspect;
 mod output;
 mod report;
 mod run;
+mod stderr;
 mod store;
 
 use std::process::ExitCode;
@@ -19,7 +20,9 @@ use failure::Failure;
 
 fn main() -> ExitCode {
     let ended = run::Helper::play().unwrap_or_else(|| args::parse().and_then(perform));
-    ExitCode::from(ended.unwrap_or_else(|failure| failure.report()))
+    let code = ended.unwrap_or_else(|failure| failure.report());
+    stderr::finish();
+    ExitCode::from(code)
 }
 
 /// Gives the exit code.

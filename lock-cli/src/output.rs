@@ -12,7 +12,7 @@ use tracing_subscriber::{
     layer::{Context, Layer, SubscriberExt},
 };
 
-use crate::failure::Failure;
+use crate::{failure::Failure, stderr};
 
 /// Writes a result to standard output. A reader that has gone, as `head` does, is no failure.
 pub fn print(result: impl AsRef<[u8]>) -> Result<(), Failure> {
@@ -23,11 +23,9 @@ pub fn print(result: impl AsRef<[u8]>) -> Result<(), Failure> {
     }
 }
 
-/// Writes one line to standard error, in one piece so that it does not mix with other processes'.
+/// Writes one line to standard error.
 pub fn say(message: impl Display) {
-    let line = format!("fairlock: {}\n", printable(&message.to_string()));
-    // A message that cannot be written must not stop the lock from being looked after.
-    io::stderr().write_all(line.as_bytes()).ok();
+    stderr::write(format!("fairlock: {}\n", printable(&message.to_string())));
 }
 
 /// Whether a terminal would act on a character, or reorder the text around it.

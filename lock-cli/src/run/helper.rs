@@ -19,7 +19,7 @@ impl Helper {
         let helper = [Self::Starter, Self::Watchdog].into_iter().find(|it| flag == it.flag())?;
         let number = parse(args.next())?;
         Some(match helper {
-            Self::Starter => starter::main(number, args),
+            Self::Starter => starter::main(number, parse(args.next())?, args),
             Self::Watchdog => watchdog::main(number),
         })
     }

@@ -13,7 +13,7 @@ use tokio::signal::unix::{self, SignalKind};
 use super::{
     Exit,
     signals::{exit_code, send_to_group, send_to_own_group},
-    starter::{self, Gate},
+    starter::{self, Complaint, Gate},
     terminal::Terminal,
     watchdog::Watchdog,
 };
@@ -24,6 +24,7 @@ pub struct Job {
     /// The id of the command, and of its group.
     group: Pid,
     gate: Option<Gate>,
+    complaint: Complaint,
     terminal: Terminal,
     children: unix::Signal,
     /// Whether the command is stopped until it gets the terminal.
@@ -41,11 +42,12 @@ impl Job {
         #[cfg(target_os = "linux")]
         rustix::process::set_child_subreaper(Some(rustix::process::getpid())).ok();
         let children = unix::signal(SignalKind::child())?;
-        let (group, gate) = starter::spawn(key, command)?;
+        let (group, gate, complaint) = starter::spawn(key, command)?;
         Ok(Self {
             watchdog: Watchdog::spawn(group)?,
             group,
             gate: Some(gate),
+            complaint,
             terminal: Terminal::for_group(group),
             children,
             needs_terminal: false,
@@ -80,6 +82,9 @@ impl Job {
                 self.terminal.restore_modes();
                 self.exit = Some(self.exit_for(signal));
             } else if let Some(code) = status.exit_status() {
+                if let Some(failure) = self.complaint.read() {
+                    say(failure);
+                }
                 self.exit = Some(Exit::Code(code as u8));
             }
         }

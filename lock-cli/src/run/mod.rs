@@ -23,7 +23,7 @@ use job::Job;
 use nix::sys::signal::Signal;
 use signals::Signals;
 
-use crate::{args::Run, failure::Failure, output::say, store::Store};
+use crate::{args::Run, failure::Failure, output::say, stderr, store::Store};
 
 /// How this process is to end.
 enum Exit {
@@ -40,6 +40,8 @@ pub async fn run(store: &Store, args: &Run) -> Result<u8, Failure> {
     // The job comes first, so that the command inherits the signal settings that we were given.
     let job = Job::prepare(&args.key, &args.command).map_err(Failure::system("start a process"))?;
     let mut signals = Signals::catch().map_err(Failure::system("catch signals"))?;
+    // This thread comes after that, or a signal could reach it and end the process.
+    stderr::detach().map_err(Failure::system("start a thread"))?;
     let locks = match signals.unless_ended(store.connect()).await {
         Ok(connected) => connected?,
         Err(signal) => return Ok(signals::end_by(signal)),
@@ -51,8 +53,13 @@ pub async fn run(store: &Store, args: &Run) -> Result<u8, Failure> {
     }
     Ok(match exit {
         Exit::Code(code) => code,
-        Exit::Signal(signal) => signals::end_by(signal),
+        Exit::Signal(signal) => {
+            stderr::finish();
+            signals::end_by(signal)
+        }
         Exit::Interrupt => {
+            // The messages go first, as the shell prompts once the rest of our group has ended.
+            stderr::finish();
             signals::send_to_own_group(Signal::SIGINT);
             signals::end_by(Signal::SIGINT)
         }

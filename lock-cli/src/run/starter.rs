@@ -5,8 +5,8 @@
 
 use std::{
     ffi::OsString,
-    fs,
-    io::{self, PipeWriter, Write},
+    fs::{self, File},
+    io::{self, PipeReader, PipeWriter, Read, Write},
     os::{fd::AsRawFd, unix::process::CommandExt},
     process::Command,
     time::Duration,
@@ -14,13 +14,16 @@ use std::{
 
 use fairlock::Token;
 use rustix::{
-    io::{FdFlags, fcntl_setfd},
+    io::{Errno, FdFlags, fcntl_setfd},
     process::Pid,
 };
 use serde::{Deserialize, Serialize};
 
 use super::{Helper, deadline::now};
-use crate::failure::{self, Failure};
+use crate::{
+    failure::{self, Failure},
+    stderr,
+};
 
 #[derive(Serialize, Deserialize)]
 struct Permit {
@@ -38,32 +41,70 @@ impl Gate {
     }
 }
 
-/// Gives the starter's id, which is also its process group's.
-pub fn spawn(key: &str, command: &[OsString]) -> io::Result<(Pid, Gate)> {
-    let (reader, writer) = io::pipe()?;
-    fcntl_setfd(&reader, FdFlags::empty())?;
-    let mut starter = Helper::Starter.command(reader.as_raw_fd())?;
-    let starter = starter.args(command).env("FAIRLOCK_KEY", key).spawn()?;
-    Ok((Pid::from_child(&starter), Gate(writer)))
+/// Why the command could not be run. The starter does not print that itself, as the key would stay
+/// held for as long as standard error is blocked.
+pub struct Complaint {
+    program: OsString,
+    errno: PipeReader,
 }
 
-pub fn main(gate: i32, mut command: impl Iterator<Item = OsString>) -> Result<u8, Failure> {
+impl Complaint {
+    /// Call this only once the starter has exited. Nothing else has the pipe, so it cannot block.
+    pub fn read(&mut self) -> Option<Failure> {
+        let mut errno = [0; 4];
+        self.errno.read_exact(&mut errno).ok()?;
+        let source = io::Error::from_raw_os_error(i32::from_ne_bytes(errno));
+        Some(Failure::Command { program: self.program.clone(), source })
+    }
+}
+
+/// Gives the starter's id, which is also its process group's.
+pub fn spawn(key: &str, command: &[OsString]) -> io::Result<(Pid, Gate, Complaint)> {
+    let ((their_gate, gate), (errno, their_errno)) = (io::pipe()?, io::pipe()?);
+    fcntl_setfd(&their_gate, FdFlags::empty())?;
+    fcntl_setfd(&their_errno, FdFlags::empty())?;
+    let mut starter = Helper::Starter.command(their_gate.as_raw_fd())?;
+    starter.arg(their_errno.as_raw_fd().to_string());
+    let starter = starter.args(command).env("FAIRLOCK_KEY", key).spawn()?;
+    let program = command.first().cloned().unwrap_or_default();
+    Ok((Pid::from_child(&starter), Gate(gate), Complaint { program, errno }))
+}
+
+pub fn main(
+    gate: i32,
+    errno: i32,
+    mut command: impl Iterator<Item = OsString>,
+) -> Result<u8, Failure> {
     // This ends at least the command itself if the watchdog is killed along with its parent.
     #[cfg(target_os = "linux")]
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL)).ok();
 
-    // Safe Rust reaches an inherited descriptor only by its path.
-    let descriptors = if cfg!(target_os = "linux") { "/proc/self/fd" } else { "/dev/fd" };
-    let permit = fs::read(format!("{descriptors}/{gate}"));
-    let permit = permit.map_err(Failure::system("wait for the grant"))?;
-    nix::unistd::close(gate).ok();
+    let (permit, mut errno) = wait(gate, errno).map_err(|error| {
+        // There is no way to tell the parent.
+        stderr::detach().ok();
+        Failure::system("wait for the grant")(error)
+    })?;
     match serde_json::from_slice::<Permit>(&permit) {
         Ok(Permit { token, until }) if now() < until => {
             let program = command.next().unwrap_or_default();
             let token = token.to_string();
             let source = Command::new(&program).args(command).env("FAIRLOCK_TOKEN", token).exec();
-            Err(Failure::Command { program, source })
+            let number = source.raw_os_error().unwrap_or(Errno::INVAL.raw_os_error());
+            errno.write_all(&number.to_ne_bytes()).ok();
+            Ok(Failure::Command { program, source }.code())
         }
         _ => Ok(failure::LOST),
     }
+}
+
+/// Gives what came through the gate, and a copy of `errno` that the command does not inherit.
+fn wait(gate: i32, errno: i32) -> io::Result<(Vec<u8>, File)> {
+    // Safe Rust reaches an inherited descriptor only by its path.
+    let descriptors = if cfg!(target_os = "linux") { "/proc/self/fd" } else { "/dev/fd" };
+    let copy = File::options().write(true).open(format!("{descriptors}/{errno}"))?;
+    let permit = fs::read(format!("{descriptors}/{gate}"))?;
+    for inherited in [gate, errno] {
+        nix::unistd::close(inherited).ok();
+    }
+    Ok((permit, copy))
 }

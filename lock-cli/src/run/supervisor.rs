@@ -15,12 +15,15 @@ use crate::{
     failure::{self, Failure},
     output::say,
     report::roughly,
+    stderr,
 };
 
 /// How long the processes that a command leaves behind get to finish, or to leave its group.
 const SETTLING: Duration = Duration::from_millis(250);
 /// How long after KILL a group that is still there is worth a message.
 const OVERDUE: Duration = Duration::from_secs(2);
+/// How long a suspension waits for its own message. The command is suspended by then.
+const NOTICE: Duration = Duration::from_millis(250);
 const SHORTEST_TICK: Duration = Duration::from_millis(5);
 const LONGEST_TICK: Duration = Duration::from_millis(200);
 
@@ -184,6 +187,7 @@ impl Supervisor<'_> {
                 say(format_args!(
                     "suspended: the command is ended unless it resumes within {left}"
                 ));
+                stderr::flush(NOTICE);
                 act_by_default(signal);
                 // After that, the key may be someone else's, and the command must not run again.
                 if now() < self.deadline.kill {

@@ -1,6 +1,6 @@
 //! What needs no server.
 
-use crate::scene::Scene;
+use crate::{is_built, scene::Scene};
 
 pub fn bad_ones_are_named(scene: &Scene) {
     for (arguments, complaint) in [
@@ -63,10 +63,19 @@ pub fn schemas_are_printed_without_a_server(scene: &Scene) {
             false => ended.exits(64).says("cargo feature"),
         };
     };
-    check(cfg!(feature = "postgres"), "postgres://db/app?schema=ops", "EXISTS \"ops\"");
-    check(cfg!(feature = "cassandra"), "cassandra://db/shop?table=turns", "turns");
-    if cfg!(feature = "redis") {
+    check(is_built("postgres"), "postgres://db/app?schema=ops", "EXISTS \"ops\"");
+    check(is_built("cassandra"), "cassandra://db/shop?table=turns", "turns");
+    if is_built("redis") {
         let ended = scene.run("fairlock init --print --url redis://cache").exits(0);
         assert_eq!(ended.says("needs no schema").stdout, "");
+    }
+}
+
+pub fn help_names_the_backends_that_are_built(scene: &Scene) {
+    let help = scene.run("fairlock --help").exits(0).stdout;
+    let refusal = scene.run("fairlock list --url memory:").exits(64).stderr;
+    for backend in fairlock::BACKENDS.iter().filter(|backend| backend.is_built()) {
+        let scheme = format!("{}://", backend.schemes[0]);
+        assert_eq!([&help, &refusal].map(|text| text.contains(&scheme)), [backend.shared; 2]);
     }
 }

@@ -130,6 +130,16 @@ pub fn a_short_outage_is_survived(scene: &Scene) {
     scene.assert_free();
 }
 
+/// The failure comes with the release, a moment before the process ends.
+pub fn a_last_warning_is_shown(scene: &Scene) {
+    let (relay, url) = relayed(scene);
+    let holder = scene.queue(&format!("{url} --lease 30s -- sh -c 'echo ready >log; sh hold'"));
+    scene.wait_for("log", "ready");
+    relay.cut();
+    scene.free();
+    holder.wait().exits(0).says("warning: store failure").says("the key may stay taken");
+}
+
 pub fn revoke(scene: &Scene) {
     let stubborn = Stubborn::start(scene, "--lease 3s");
     scene.run("fairlock revoke $KEY").exits(0).prints("revoked token");

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod arguments;
+mod blocked;
 mod commands;
 mod ending;
 mod inspecting;
@@ -28,14 +29,15 @@ fn main() {
     pty::become_session_if_asked();
     let serverless = cases![arguments:
         bad_ones_are_named, passwords_stay_hidden, memory_is_refused, completions_are_printed,
-        schemas_are_printed_without_a_server,
+        schemas_are_printed_without_a_server, help_names_the_backends_that_are_built,
     ];
     let on_every_server: &[&[Case]] = &[
         &cases![turns:
             twenty_shells_go_in_order, a_busy_key_has_its_own_code, min_hold_runs_a_job_once,
             shared_and_limited_commands_overlap, an_interrupted_waiter_leaves,
         ],
-        &cases![ending: kill_9, outage, revoke, expiry],
+        &cases![ending: kill_9, outage, revoke, expiry, a_last_warning_is_shown],
+        &cases![blocked: a_dropped_connection_is_survived],
         &cases![inspecting: status_and_list, init_is_repeatable, an_absent_store_is_not_busy],
     ];
     // These are about processes and terminals, and do not depend on the store.
@@ -49,6 +51,10 @@ fn main() {
             kill_9_at_the_first_step, kill_9_of_the_whole_job, a_killed_watchdog, a_stopped_holder,
             a_short_outage_is_survived, kill_9_of_holder_and_watchdog,
         ],
+        &cases![blocked:
+            deadlines_and_signals_go_on, a_loss_ends_the_command, a_missing_command_frees_the_key,
+            the_key_is_released_and_a_late_reader_is_told,
+        ],
         &cases![inspecting: control_characters_are_escaped, closed_pipes, a_waiter_is_revoked],
         &cases![terminal:
             the_command_reads_and_gets_ctrl_c, ctrl_c_ends_a_script, ctrl_z_and_fg,
@@ -61,15 +67,20 @@ fn main() {
     let cassandra = [on_every_server.concat(), cases![inspecting: init_creates_a_table].to_vec()];
     let trials = [
         suite("offline", Some(String::new()), serverless.to_vec()),
-        suite("postgres", url_of("POSTGRES", cfg!(feature = "postgres")), postgres),
-        suite("redis", url_of("REDIS", cfg!(feature = "redis")), on_every_server.concat()),
-        suite("cassandra", url_of("CASSANDRA", cfg!(feature = "cassandra")), cassandra.concat()),
+        suite("postgres", url_of("postgres"), postgres),
+        suite("redis", url_of("redis"), on_every_server.concat()),
+        suite("cassandra", url_of("cassandra"), cassandra.concat()),
     ];
     libtest_mimic::run(&Arguments::from_args(), trials.into_iter().flatten().collect()).exit();
 }
 
-fn url_of(server: &str, built: bool) -> Option<String> {
-    std::env::var(format!("FAIRLOCK_{server}_URL")).ok().filter(|url| built && !url.is_empty())
+fn is_built(feature: &str) -> bool {
+    fairlock::BACKENDS.iter().find(|backend| backend.feature() == feature).unwrap().is_built()
+}
+
+fn url_of(server: &str) -> Option<String> {
+    let url = std::env::var(format!("FAIRLOCK_{}_URL", server.to_uppercase()));
+    url.ok().filter(|url| is_built(server) && !url.is_empty())
 }
 
 fn suite(server: &str, url: Option<String>, cases: Vec<Case>) -> Vec<Trial> {

@@ -104,7 +104,7 @@ impl Scene {
         until(&format!("{name} has {text:?}"), || self.read(name).contains(text));
     }
 
-    fn path(&self, name: &str) -> PathBuf {
+    pub fn path(&self, name: &str) -> PathBuf {
         self.directory.path().join(name)
     }
 }
