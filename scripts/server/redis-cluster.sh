@@ -85,3 +85,25 @@ fault_primary_is_cut_off() {
     cli "$old" config set cluster-node-timeout "$node_timeout" >/dev/null
     wait_for 90 "the Cluster to agree" is_settled
 }
+
+set_node_timeout() {
+    local node
+    for node in "${nodes[@]}"; do
+        cli "$node" config set cluster-node-timeout "$1" >/dev/null
+    done
+}
+
+# Freezes the primary that has slot 0. No replica takes over, so its keys stay silent throughout.
+fault_first_primary_freezes() {
+    local node frozen
+    wait_for 90 "the Cluster to agree" is_settled
+    for node in "${nodes[@]}"; do
+        [[ $(cli "$node" cluster nodes | grep myself) != *" 0-"* ]] || frozen=$node
+    done
+    set_node_timeout 600000
+    signal_process "$frozen" STOP
+    sleep 5
+    signal_process "$frozen" CONT
+    wait_for 90 "the Cluster to agree" is_settled
+    set_node_timeout "$node_timeout"
+}

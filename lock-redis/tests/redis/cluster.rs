@@ -1,19 +1,22 @@
 //! Slots, and the replicas of their primaries.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use conformance_tests::Case;
-use futures_util::future::try_join_all;
-use lock_core::{Locks, Request, prelude::*};
+use conformance_tests::{Case, Pending};
+use futures_util::{FutureExt, future::try_join_all};
+use lock_core::{Locks, Request, limits::DEFAULT_LEASE, prelude::*};
 use lock_redis::{RedisLocks, redis::InfoDict};
 use tokio::time::sleep;
 
-use crate::deployment::{Admin, SHORT, Space, assert_says, direct_url, first_port, shard_of};
+use crate::deployment::{
+    Admin, SHORT, Space, assert_says, direct_url, fault, first_port, shard_of, with_options,
+};
 
 struct Primary {
     id: String,
     port: u16,
     admin: Admin,
+    has_slot_0: bool,
 }
 
 async fn primaries(stem: &str) -> Vec<Primary> {
@@ -22,7 +25,8 @@ async fn primaries(stem: &str) -> Vec<Primary> {
     for line in listing.lines().filter(|line| line.contains("master")) {
         let words: Vec<_> = line.split([' ', ':', '@']).collect();
         let port = words[2].parse().expect("a port");
-        primaries.push(Primary { id: words[0].to_owned(), port, admin: Admin::at(port).await });
+        let (id, has_slot_0) = (words[0].to_owned(), line.contains(" 0-"));
+        primaries.push(Primary { id, port, admin: Admin::at(port).await, has_slot_0 });
     }
     primaries
 }
@@ -98,4 +102,62 @@ pub async fn a_write_needs_the_configured_replica(case: Case, stem: &str) {
     }
     assert!(!held, "a renewal was confirmed without the replica");
     assert_says(tried, "0 of its 1 replicas");
+}
+
+/// The shards on the primary that the fault `first_primary_freezes` picks.
+async fn shards_of_first_primary(space: &Space, stem: &str) -> Vec<u16> {
+    let first = primaries(stem).await.into_iter().find(|primary| primary.has_slot_0);
+    let admin = first.expect("a primary has slot 0").admin;
+    let names: Vec<String> = admin.ask(&format!("KEYS {}:*:locks", space.prefix)).await;
+    (0..64).filter(|&shard| names.contains(&space.name(shard, "locks"))).collect()
+}
+
+/// The requests for silent keys have the default lease, so each try of theirs outlasts a short one.
+pub async fn a_silent_primary_holds_up_only_its_keys(case: Case, stem: &str) {
+    let space = Space::new(&case, stem);
+    let url = with_options(&space.url, "max_lease=30s&restart_wait=false");
+    let locks = Locks::new(RedisLocks::connect(&url).await.expect("a client connects"));
+    let silent_shards = shards_of_first_primary(&space, stem).await;
+    let is_silent = |key: &str| silent_shards.contains(&shard_of(key));
+    let keys = |silent| (0..).map(|n| format!("new/{n}")).filter(move |k| is_silent(k) == silent);
+
+    let held = (0..600).map(|n| locks.lock(Request::new(format!("held/{n}")).lease(SHORT)));
+    let held = try_join_all(held).await.expect("grants");
+    let (silent, healthy): (Vec<_>, Vec<_>) = held.iter().partition(|guard| is_silent(guard.key()));
+    assert!(silent.len() > 100 && healthy.len() > 300, "{} of 600 keys go silent", silent.len());
+
+    let thawed = fault(stem, "first_primary_freezes").shared();
+    let pause = Duration::from_millis(20);
+    let ask_the_silent = async {
+        let mut asked = Vec::new();
+        for key in keys(true).take_while(|_| thawed.peek().is_none()) {
+            asked.push(Pending::start(&locks, Request::new(key)));
+            sleep(pause).await;
+        }
+        asked
+    };
+    let ask_the_healthy = async {
+        let mut slowest = Duration::ZERO;
+        for key in keys(false).take_while(|_| thawed.peek().is_none()) {
+            let started = Instant::now();
+            // A failure is reported after the thaw, so that the next case finds the Cluster whole.
+            drop(locks.lock(key).await?);
+            slowest = slowest.max(started.elapsed());
+            sleep(pause).await;
+        }
+        Ok::<_, lock_core::Error>(slowest)
+    };
+    let ((), asked, slowest) = tokio::join!(thawed.clone(), ask_the_silent, ask_the_healthy);
+
+    let slowest = slowest.expect("a healthy primary grants");
+    let lost = healthy.iter().filter(|guard| !guard.is_held()).count();
+    assert!(
+        lost == 0 && slowest < case.scale.prompt,
+        "on healthy primaries, {lost} of {} locks were lost and the slowest grant took {slowest:?}",
+        healthy.len()
+    );
+    assert!(!silent.iter().any(|guard| guard.is_held()), "the primary was not silent for a lease");
+    let granted = try_join_all(asked.into_iter().map(Pending::end));
+    let granted = case.within(DEFAULT_LEASE, "the grants after the thaw", granted).await;
+    granted.expect("a silence shorter than the lease is no error");
 }

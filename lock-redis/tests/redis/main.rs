@@ -74,6 +74,7 @@ fn main() {
             cluster::keys_spread_over_the_primaries,
             cluster::a_slot_migrates_under_a_holder,
             cluster::a_write_needs_the_configured_replica,
+            cluster::a_silent_primary_holds_up_only_its_keys,
             failover::failovers_break_no_promise,
         ),
         own!(
