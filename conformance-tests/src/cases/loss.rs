@@ -33,15 +33,22 @@ pub async fn a_stale_holder_cannot_touch_its_successor(case: Case) {
     let next = case.within(case.expired(), "the successor's grant", b.lock(case.request())).await;
     let next = next.expect("the successor is granted");
     a.restore();
+    // A release that never reached the store would prove nothing, so the link must work first.
+    let witness = a.lock(case.request_for("witness"));
+    let witness = case.within(case.expired() * 2, "a grant after the outage", witness).await;
+    let witness = witness.expect("the stale holder's client reconnects");
     sleep(case.scale.lease / 2).await;
     assert!(!stale.is_held(), "a lost guard came back");
     assert!(
         matches!(stale.release().await, Err(Error::Lost { .. })),
         "its release reports the loss"
     );
+    drop(witness);
     a.close().await.expect("the stale holder's leave is delivered");
+    let witness = c.status(&case.key("witness")).await.expect("status answers");
+    assert!(witness.is_free(), "close returned before the releases were delivered: {witness:?}");
     case.assert_busy(&c, "the stale holder's release must not free its successor's lock").await;
-    assert!(next.is_held());
+    next.release().await.expect("the successor held the lock throughout");
 }
 
 pub async fn one_failed_renewal_is_survived(case: Case) {
