@@ -28,6 +28,35 @@ pub trait Fixture: Send + Sync + 'static {
     fn server_faults(&self) -> Vec<String> {
         Vec::new()
     }
+
+    /// Every row, field or record that the database has for keys that start with `prefix`, for
+    /// [`Need::Inspection`]. Read the database itself, as a client hides what is free or expired.
+    async fn stored(&self, _prefix: &str) -> Result<Vec<Stored>, BoxError> {
+        Err("the fixture cannot look at its store".into())
+    }
+
+    /// Brings on the backend's own clean-up of keys that start with `prefix`, if that would not
+    /// come within [`Scale::cleanup`]. It must not delete anything by other means.
+    async fn hasten_cleanup(&self, _prefix: &str) -> Result<(), BoxError> {
+        Ok(())
+    }
+}
+
+/// One row, field or record in the database.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Stored {
+    /// The key that it belongs to.
+    pub key: String,
+    /// When the database will drop it by itself, if it will.
+    pub ttl: Option<Duration>,
+}
+
+impl Stored {
+    /// One that stays until it is deleted.
+    pub fn new(key: String) -> Self {
+        Self { key, ttl: None }
+    }
 }
 
 /// What a case may need beyond exclusive locks.
@@ -45,6 +74,11 @@ pub enum Need {
     /// A store that other processes reach too. The test program is started again as a worker, and
     /// makes its client with the same fixture.
     Processes,
+    /// A look at what the database holds, through [`Fixture::stored`].
+    Inspection,
+    /// A test program that calls [`count_allocations`](crate::count_allocations). The fixture is
+    /// not asked about this one.
+    CountedAllocations,
 }
 
 /// Times and sizes. Start from the default and change fields.
@@ -62,6 +96,11 @@ pub struct Scale {
     pub overstay: Duration,
     /// How long the store may grant nothing once a server fault is over, beyond two leases.
     pub recovery: Duration,
+    /// How long the store may keep what it has for a key that is no longer in use.
+    pub cleanup: Duration,
+    /// How many bytes a client may keep for a key that it no longer uses, in a cache too large for
+    /// `cycles` keys to fill.
+    pub cached_per_key: usize,
     /// How many times the cases that repeat a lock and release do so.
     pub cycles: usize,
     /// How many random sequences are checked against the model.
@@ -78,6 +117,8 @@ impl Default for Scale {
             prompt: Duration::from_millis(1500),
             overstay: Duration::ZERO,
             recovery: Duration::from_secs(3),
+            cleanup: Duration::from_secs(60),
+            cached_per_key: 0,
             cycles: 10_000,
             sequences: 12,
             soak_grants: 100_000,

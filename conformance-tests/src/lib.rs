@@ -19,6 +19,7 @@
 //!     }
 //! }
 //!
+//! conformance_tests::count_allocations!();
 //! conformance_tests::run([Suite::new("memory", Memory(MemoryStore::new()))]);
 //! ```
 //!
@@ -34,6 +35,8 @@ mod case;
 mod cases;
 pub mod faults;
 mod fixture;
+#[doc(hidden)]
+pub mod heap;
 mod relay;
 mod server;
 mod severable;
@@ -41,7 +44,7 @@ mod suite;
 mod worker;
 
 pub use case::{Case, Pending};
-pub use fixture::{Client, Fixture, Need, Scale};
+pub use fixture::{Client, Fixture, Need, Scale, Stored};
 pub use relay::Relay;
 pub use server::Server;
 pub use suite::{Suite, run};

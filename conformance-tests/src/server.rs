@@ -4,9 +4,11 @@ use lock_core::{
 };
 use url::Url;
 
-use crate::{Client, Fixture, Need, Relay, Scale};
+use crate::{Client, Fixture, Need, Relay, Scale, Stored};
 
 type Connect = dyn Fn(String) -> BoxFuture<'static, lock_core::Result<Setup>> + Send + Sync;
+type Inspect =
+    dyn Fn(String, String) -> BoxFuture<'static, Result<Vec<Stored>, BoxError>> + Send + Sync;
 
 /// A fixture for an engine-based backend on a server that the environment names.
 ///
@@ -17,6 +19,7 @@ pub struct Server {
     url: String,
     faults: Vec<String>,
     connect: Box<Connect>,
+    inspect: Option<Box<Inspect>>,
     scale: Scale,
     lacks: Vec<Need>,
     wakeup_marker: Option<&'static str>,
@@ -36,6 +39,7 @@ impl Server {
                 let settings = parse(&url);
                 Box::pin(async move { settings?.open().await })
             }),
+            inspect: None,
             scale: Scale::default(),
             lacks: Vec::new(),
             wakeup_marker: None,
@@ -52,6 +56,15 @@ impl Server {
     /// learns its servers' own addresses, a client is severed [at its store](Client::start).
     pub fn without(mut self, need: Need) -> Self {
         self.lacks.push(need);
+        self
+    }
+
+    /// Offers [`Need::Inspection`]. `stored` takes the URL and a prefix, and is [`Fixture::stored`].
+    pub fn inspected<F: Future<Output = Result<Vec<Stored>, BoxError>> + Send + 'static>(
+        mut self,
+        stored: impl Fn(String, String) -> F + Send + Sync + 'static,
+    ) -> Self {
+        self.inspect = Some(Box::new(move |url, prefix| Box::pin(stored(url, prefix))));
         self
     }
 
@@ -80,11 +93,17 @@ impl Fixture for Server {
     fn offers(&self, need: Need) -> bool {
         match need {
             Need::Wakeups => self.wakeup_marker.is_some() && self.offers(Need::Relay),
+            Need::Inspection => self.inspect.is_some(),
             _ => !self.lacks.contains(&need),
         }
     }
 
     fn server_faults(&self) -> Vec<String> {
         self.faults.clone()
+    }
+
+    async fn stored(&self, prefix: &str) -> Result<Vec<Stored>, BoxError> {
+        let inspect = self.inspect.as_ref().ok_or("the fixture cannot look at its store")?;
+        inspect(self.url.clone(), prefix.to_owned()).await
     }
 }

@@ -10,7 +10,7 @@ use libtest_mimic::{Arguments, Trial};
 use lock_core::BoxFuture;
 use parking_lot::RwLock;
 
-use crate::{Case, Fixture, Need, cases, worker};
+use crate::{Case, Fixture, Need, cases, heap, worker};
 
 /// Cases mostly wait, so more of them run at once than there are cores.
 const THREADS: usize = 6;
@@ -113,8 +113,12 @@ impl Suite {
     fn trials(self) -> impl Iterator<Item = (bool, Trial)> {
         self.specs.into_iter().map(move |spec| {
             let (suite, fixture, pace) = (self.name.clone(), self.fixture.clone(), spec.pace);
-            let served =
-                fixture.as_ref().is_some_and(|f| spec.needs.iter().all(|&need| f.offers(need)));
+            let served = fixture.as_ref().is_some_and(|fixture| {
+                spec.needs.iter().all(|&need| match need {
+                    Need::CountedAllocations => heap::allocated().is_some(),
+                    _ => fixture.offers(need),
+                })
+            });
             let wanted = pace != Pace::Soak || std::env::var_os("FAIRLOCK_SOAK").is_some();
             let trial = Trial::test(format!("{suite}::{}", spec.name), move || {
                 let _together = (pace == Pace::Together).then(|| SERVER.read());

@@ -2,12 +2,14 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use conformance_tests::{Client, Fixture, Suite};
+use conformance_tests::{Client, Fixture, Scale, Stored, Suite};
+use futures_util::future::try_join_all;
 use lock_core::{
     BoxError, StoreError, Token, async_trait,
     engine::{Background, Host},
     store::{
-        Batch, Capabilities, ClientId, Op, Outcome, Reply, Snapshot, Store, Ticket, Waiting, micros,
+        Batch, Capabilities, ClientId, Op, Outcome, Reply, Snapshot, Store, Ticket, Tuning,
+        Waiting, micros,
     },
 };
 use parking_lot::Mutex;
@@ -22,6 +24,11 @@ enum Flaw {
     ReleasesAnyone,
     TokenResets,
     LeaksOnCancel,
+    KeepsFreeKeys,
+    KeepsAbandonedKeys,
+    KeepsKeysForAYear,
+    TokenResetsAfterCleanup,
+    ShowsNothingStored,
 }
 
 /// A plain store of exclusive locks, in which the first ticket holds.
@@ -113,10 +120,19 @@ impl Store for Broken {
         capabilities
     }
 
+    fn tuning(&self) -> Tuning {
+        let mut tuning = Tuning::default();
+        tuning.tidy_every = Some(Duration::from_millis(100));
+        tuning
+    }
+
     async fn apply(&self, batch: &Batch) -> Result<Vec<Reply>, StoreError> {
         let mut keys = self.keys.lock();
         let replies = batch.keys.iter().map(|key| {
-            let line = keys.entry(key.key.to_string()).or_default();
+            // A key's tokens start from the time, so that they go on rising after it is removed.
+            let last_token = if self.flaw == Flaw::TokenResetsAfterCleanup { 0 } else { now() };
+            let fresh = || Line { last_token, ..Line::default() };
+            let line = keys.entry(key.key.to_string()).or_insert_with(fresh);
             Ok(key.ops.iter().map(|op| line.apply(self.flaw, op)).collect())
         });
         Ok(replies.collect())
@@ -131,8 +147,24 @@ impl Store for Broken {
         Ok(queue)
     }
 
-    async fn queues(&self, _prefix: &str) -> Result<Vec<Snapshot>, StoreError> {
-        Err(StoreError::permanent("none of the cases here lists keys"))
+    async fn queues(&self, prefix: &str) -> Result<Vec<Snapshot>, StoreError> {
+        try_join_all(self.keys(prefix).iter().map(|key| self.queue(key))).await
+    }
+
+    async fn tidy(&self) -> Result<(), StoreError> {
+        self.keys.lock().retain(|_, line| match self.flaw {
+            Flaw::KeepsKeysForAYear => true,
+            Flaw::KeepsFreeKeys if line.tickets.is_empty() => true,
+            Flaw::KeepsAbandonedKeys => !line.tickets.is_empty(),
+            _ => line.tickets.iter().any(|ticket| ticket.deadline > now()),
+        });
+        Ok(())
+    }
+}
+
+impl Broken {
+    fn keys(&self, prefix: &str) -> Vec<String> {
+        self.keys.lock().keys().filter(|key| key.starts_with(prefix)).cloned().collect()
     }
 }
 
@@ -140,6 +172,24 @@ impl Store for Broken {
 impl Fixture for Broken {
     async fn client(&self) -> Result<Client, BoxError> {
         Ok(Client::start(self.clone()))
+    }
+
+    fn scale(&self) -> Scale {
+        let mut scale = Scale::default();
+        scale.cleanup = Duration::from_secs(2);
+        scale
+    }
+
+    async fn stored(&self, prefix: &str) -> Result<Vec<Stored>, BoxError> {
+        let mut stored: Vec<_> = self.keys(prefix).into_iter().map(Stored::new).collect();
+        match self.flaw {
+            Flaw::ShowsNothingStored => stored.clear(),
+            Flaw::KeepsKeysForAYear => {
+                stored.iter_mut().for_each(|row| row.ttl = Some(Duration::from_secs(365 * 86_400)));
+            }
+            _ => {}
+        }
+        Ok(stored)
     }
 }
 
@@ -196,4 +246,31 @@ fn a_token_that_resets() {
 #[test]
 fn a_ticket_leaked_on_cancel() {
     assert_caught(Flaw::LeaksOnCancel, "cleanup::a_cancelled_request_leaves_the_queue", "expected");
+}
+
+const KEYS_USED_ONCE: &str = "cleanup::keys_used_once_leave_nothing";
+
+#[test]
+fn free_keys_that_stay_stored() {
+    assert_caught(Flaw::KeepsFreeKeys, KEYS_USED_ONCE, "200 entries are still stored");
+}
+
+#[test]
+fn abandoned_keys_that_stay_stored() {
+    assert_caught(Flaw::KeepsAbandonedKeys, KEYS_USED_ONCE, "20 entries are still stored");
+}
+
+#[test]
+fn a_time_to_live_beyond_the_longest_lease() {
+    assert_caught(Flaw::KeepsKeysForAYear, KEYS_USED_ONCE, "220 entries are still stored");
+}
+
+#[test]
+fn a_token_that_resets_after_a_cleanup() {
+    assert_caught(Flaw::TokenResetsAfterCleanup, KEYS_USED_ONCE, "a token went back");
+}
+
+#[test]
+fn a_fixture_that_sees_nothing() {
+    assert_caught(Flaw::ShowsNothingStored, KEYS_USED_ONCE, "does not show the held key");
 }

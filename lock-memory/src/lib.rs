@@ -59,6 +59,12 @@ impl MemoryStore {
     pub fn set_reachable(&self, reachable: bool) {
         self.0.set_reachable(reachable);
     }
+
+    /// The keys that take up memory, in no order. Unlike `list`, it includes those whose tickets
+    /// have run out. They are swept out when the number of keys has about doubled.
+    pub fn stored_keys(&self) -> Vec<String> {
+        self.0.keys()
+    }
 }
 
 #[async_trait]

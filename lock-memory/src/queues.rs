@@ -53,6 +53,10 @@ impl Queues {
         self.inner.lock().unreachable = !reachable;
     }
 
+    pub fn keys(&self) -> Vec<String> {
+        self.inner.lock().queues.keys().map(|key| key.to_string()).collect()
+    }
+
     pub fn expel(&self, key: &str) {
         let Some(queue) = self.inner.lock().queues.get(key).map(|q| q.snapshot(key, self.now()))
         else {

@@ -1,7 +1,7 @@
 //! The conformance suite on the memory backend.
 
-use conformance_tests::{Client, Fixture, Suite};
-use lock_core::{BoxError, async_trait};
+use conformance_tests::{Client, Fixture, Need, Stored, Suite};
+use lock_core::{BoxError, async_trait, prelude::*};
 use lock_memory::MemoryStore;
 
 struct Memory(MemoryStore);
@@ -12,8 +12,24 @@ impl Fixture for Memory {
         let client = self.0.client();
         Ok(Client::new(client.clone(), move |severed| client.set_reachable(!severed)))
     }
+
+    fn offers(&self, need: Need) -> bool {
+        matches!(need, Need::Sharing | Need::Detaching | Need::Inspection)
+    }
+
+    async fn stored(&self, prefix: &str) -> Result<Vec<Stored>, BoxError> {
+        let keys = self.0.stored_keys().into_iter().filter(|key| key.starts_with(prefix));
+        Ok(keys.map(Stored::new).collect())
+    }
+
+    /// The store sweeps as it grows, and not by the clock.
+    async fn hasten_cleanup(&self, prefix: &str) -> Result<(), BoxError> {
+        let keys = (0..2048).map(|n| format!("growth/{prefix}{n}"));
+        Ok(self.0.client().lock_all(keys).await?.release().await?)
+    }
 }
 
 fn main() {
+    conformance_tests::count_allocations!();
     conformance_tests::run([Suite::new("memory", Memory(MemoryStore::new()))]);
 }

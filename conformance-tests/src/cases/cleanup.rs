@@ -1,10 +1,12 @@
 //! Dropping releases, wherever it happens, and nothing stays behind.
 
+mod leftovers;
+
 use std::{convert::Infallible, future::poll_fn, panic::resume_unwind, task::Poll};
 
-use futures_util::{StreamExt, future::join_all, stream};
+pub use leftovers::{keys_used_once_leave_nothing, many_cycles_leave_nothing};
 use lock_core::{Error, RunError, prelude::*};
-use tokio::{runtime::Handle, task::spawn_blocking, time::sleep};
+use tokio::{task::spawn_blocking, time::sleep};
 
 use crate::Case;
 
@@ -62,17 +64,25 @@ pub async fn dropping_releases_anywhere(case: Case) {
 
 pub async fn a_client_outlives_its_runtime(case: Case) {
     let (b, inner) = (case.client().await, case.clone());
-    let (a, guard) = on_own_runtime(async move {
+    let (a, dropped, renewed) = on_own_runtime(async move {
         let a = inner.client().await;
-        let guard = inner.hold(&a, inner.brief()).await;
-        (a, guard)
+        // Its lease is long, so that an expiry cannot pass for its release.
+        let dropped = inner.hold(&a, inner.request()).await;
+        let renewed = inner.hold(&a, inner.request_for("renewed").lease(inner.scale.lease)).await;
+        (a, dropped, renewed)
     })
     .await;
-    std::thread::spawn(move || drop(guard)).join().expect("a drop after the runtime is fine");
-    let next =
-        case.within(case.expired(), "the grant after the drop", b.lock(case.request())).await;
-    assert!(next.is_ok());
-    drop(a);
+    sleep(case.scale.lease * 2 + case.scale.overstay).await;
+    renewed.check().expect("renewals go on after the runtime has gone");
+
+    let waiter = case.enqueue(&b, case.request()).await;
+    std::thread::spawn(move || drop(dropped)).join().expect("a drop after the runtime is fine");
+    let guard = case.granted("the grant after the drop", waiter).await;
+
+    case.hold(&a, case.request_for("new")).await.release().await.expect("a held guard releases");
+    let waiter = case.enqueue(&a, case.request()).await;
+    drop(guard);
+    assert!(case.granted("the grant to the client that has no runtime", waiter).await.is_held());
 }
 
 pub async fn a_failed_release_is_retried(case: Case) {
@@ -119,33 +129,15 @@ pub async fn close_fails_waiters_and_spares_guards(case: Case) {
     case.until_free(&b).await;
 }
 
-pub async fn many_cycles_leave_nothing(case: Case) {
+/// The lease is short, so that the client may give the release up before `close` stops waiting.
+pub async fn close_reports_an_undelivered_release(case: Case) {
     let a = case.client().await;
-    let tasks = || Handle::current().metrics().num_alive_tasks();
-    drop(case.hold(&a, case.request()).await);
-    case.until_free(&a).await;
-    let baseline = tasks();
-    for _ in 0..case.scale.cycles {
-        drop(a.lock(case.request()).await.expect("a free key is granted"));
-    }
-    case.until_free(&a).await;
-    // A client may have opened a further connection or two, each with a task.
-    assert!(tasks() <= baseline + 4, "{} tasks are alive, up from {baseline}", tasks());
-}
-
-pub async fn keys_used_once_leave_nothing(case: Case) {
-    let [a, dead] = case.clients().await;
-    let abandoned =
-        (0..20).map(|n| dead.lock(case.request_for(&format!("dead/{n}")).lease(case.scale.lease)));
-    let abandoned: Vec<_> =
-        join_all(abandoned).await.into_iter().map(|g| g.expect("a grant")).collect();
-    dead.sever();
-    let once = async |n| drop(a.lock(case.request_for(&format!("{n}"))).await.expect("a grant"));
-    stream::iter(0..case.scale.cycles).for_each_concurrent(64, once).await;
-    sleep(case.scale.lease + case.scale.overstay + case.scale.prompt / 4).await;
-    assert_eq!(a.list(&case.key("")).await.expect("list answers"), []);
-    for old in abandoned {
-        let guard = case.hold(&a, Request::new(old.key()).lease(case.scale.lease)).await;
-        assert!(guard.token() > old.token(), "a token went back after an expiry");
-    }
+    let guard = case.hold(&a, case.brief()).await;
+    a.sever();
+    drop(guard);
+    let closed = a.close().await;
+    assert!(
+        matches!(closed, Err(Error::Store { .. })),
+        "close must report a release that it could not deliver, but gave {closed:?}"
+    );
 }

@@ -16,7 +16,7 @@ mod several;
 mod sharing;
 
 use crate::{
-    Need::{Detaching, Processes, Relay, Sharing, Wakeups},
+    Need::{CountedAllocations, Detaching, Inspection, Processes, Relay, Sharing, Wakeups},
     suite::{Pace, Spec},
 };
 
@@ -33,6 +33,8 @@ macro_rules! specs {
 
 pub(crate) fn all() -> Vec<Spec> {
     specs! {
+        // It waits longest, so it starts first.
+        Together [Inspection] cleanup: keys_used_once_leave_nothing;
         Together [] exclusion: a_held_key_is_busy, keys_are_independent, tokens_rise_after_release;
         Alone [] exclusion: clients_never_overlap, tasks_on_one_client_never_overlap;
         Together [] fifo: waiters_are_granted_in_order, nobody_barges, no_task_passes_another_client;
@@ -47,8 +49,9 @@ pub(crate) fn all() -> Vec<Spec> {
         Together [] cleanup:
             a_cancelled_request_leaves_the_queue, dropping_releases_anywhere,
             a_client_outlives_its_runtime, a_failed_release_is_retried,
-            with_lock_releases_however_the_body_ends, close_fails_waiters_and_spares_guards;
-        Alone [] cleanup: many_cycles_leave_nothing, keys_used_once_leave_nothing;
+            with_lock_releases_however_the_body_ends, close_fails_waiters_and_spares_guards,
+            close_reports_an_undelivered_release;
+        Alone [CountedAllocations] cleanup: many_cycles_leave_nothing;
         Together [] errors:
             a_wait_times_out, an_outage_is_never_busy, a_short_outage_is_ridden_out,
             a_long_outage_is_reported;

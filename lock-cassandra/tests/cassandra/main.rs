@@ -5,6 +5,7 @@ mod contention;
 mod formats;
 mod own;
 mod statements;
+mod stored;
 mod wire;
 
 use std::{sync::Arc, time::Duration};
@@ -49,9 +50,10 @@ fn server(stem: &str, options: &'static str, change: fn(&mut Scale)) -> Option<S
         scale.prompt = Duration::from_secs(3);
         scale.overstay = Duration::from_millis(600);
         scale.recovery = Duration::from_secs(10);
+        scale.cached_per_key = 512;
         (scale.cycles, scale.sequences, scale.soak_grants) = (1000, 6, 20_000);
     });
-    Some(server.scaled(change))
+    Some(server.scaled(change).inspected(move |url, prefix| stored::rows(url, options, prefix)))
 }
 
 /// Creates the tables, which the cases must not all do at once.
@@ -78,6 +80,7 @@ async fn warm_up(locks: CassandraLocks) {
 }
 
 fn main() {
+    conformance_tests::count_allocations!();
     if std::env::var_os("FAIRLOCK_WORKER").is_none() {
         create_tables();
     }

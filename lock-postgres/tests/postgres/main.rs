@@ -3,16 +3,18 @@
 mod formats;
 mod own;
 mod pooler;
+mod stored;
 mod tls;
 
 use conformance_tests::{Server, Suite};
 use lock_postgres::PostgresConfig;
 
 fn server(stem: &str) -> Option<Server> {
-    Server::from_env(stem, PostgresConfig::from_url)
+    Server::from_env(stem, PostgresConfig::from_url).map(|server| server.inspected(stored::rows))
 }
 
 fn main() {
+    conformance_tests::count_allocations!();
     let direct = server("FAIRLOCK_POSTGRES").map(|server| server.wakeups_after("LISTEN"));
     let encrypted = server("FAIRLOCK_POSTGRES_TLS").filter(|_| cfg!(feature = "tls"));
     conformance_tests::run([

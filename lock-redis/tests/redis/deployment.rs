@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use conformance_tests::{Client, Fixture, Need, Scale, Server};
+use conformance_tests::{Client, Fixture, Need, Scale, Server, Stored};
 use crc16::{State, XMODEM};
 use futures_util::future::try_join_all;
 use lock_core::{BoxError, Result, async_trait, prelude::*};
@@ -14,6 +14,8 @@ use lock_redis::{
     redis::{self, FromRedisValue, aio::MultiplexedConnection},
 };
 use tokio::{process::Command, sync::Mutex};
+
+use crate::stored;
 
 /// The `max_lease` of cases that sit out the wait after a fault.
 pub const SHORT: Duration = Duration::from_secs(2);
@@ -39,13 +41,16 @@ impl Deployment {
     }
 
     fn with_max_lease(stem: &str, max_lease: Duration) -> Option<Self> {
-        let options = format!("prefix=fairlock-test-{0}&max_lease={0}", max_lease.as_secs());
+        let space = format!("fairlock-test-{}", max_lease.as_secs());
+        let options = format!("prefix={space}&max_lease={}", max_lease.as_secs());
         let url = with_options(&std::env::var(format!("{stem}_URL")).ok()?, &options);
         let parse = move |url: &str| RedisConfig::from_url(&with_options(url, &options));
         let server = Server::from_env(stem, parse)?.wakeups_after("SUBSCRIBE").scaled(|scale| {
             scale.long_lease = max_lease;
             scale.recovery += max_lease;
         });
+        let server =
+            server.inspected(move |url, prefix| stored::entries(url, space.clone(), prefix));
         // Sentinel and Cluster tell a client the servers' own addresses.
         let server = if url.contains('+') { server.without(Need::Relay) } else { server };
         Some(Self { server, url, settled: Mutex::new(0) })
@@ -75,6 +80,10 @@ impl Fixture for Deployment {
     fn server_faults(&self) -> Vec<String> {
         disturbed();
         self.server.server_faults()
+    }
+
+    async fn stored(&self, prefix: &str) -> Result<Vec<Stored>, BoxError> {
+        self.server.stored(prefix).await
     }
 }
 

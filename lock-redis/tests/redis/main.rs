@@ -7,6 +7,7 @@ mod forgetting;
 mod formats;
 mod setup;
 mod size;
+mod stored;
 
 use conformance_tests::Suite;
 use deployment::Deployment;
@@ -60,6 +61,7 @@ fn standalone(name: &str, stem: &'static str) -> Suite {
 }
 
 fn main() {
+    conformance_tests::count_allocations!();
     let whole = |name, stem| Suite::optional(name, Deployment::new(stem));
     conformance_tests::run([
         formats::add_to(whole("redis", REDIS), REDIS),
