@@ -146,35 +146,58 @@ impl Waiting {
     }
 }
 
+/// Declares a constant for each code, and the list of them all.
+macro_rules! codes {
+    ($($name:ident = $code:literal),+) => {
+        $(const $name: u64 = $code;)+
+        const CODES: &[(&str, u64)] = &[$((stringify!($name), $name)),+];
+    };
+}
+
+// Functions that are stored in users' databases return these, so a code never changes.
+codes!(
+    GRANTED = 1,
+    WAITING = 2,
+    DONE = 3,
+    GONE = 4,
+    REVOKED = 5,
+    BUSY = 6,
+    OTHER_CAPACITY = 7,
+    FULL = 8
+);
+
 impl Outcome {
+    /// The name and number of each code that [`read`](Self::read) takes, for a backend to put into
+    /// its script.
+    pub const CODES: &[(&str, u64)] = CODES;
+
     /// Reads the numbers that a server-side script returns: a code, and then its values.
     ///
-    /// | Code | Outcome | Values |
-    /// |---|---|---|
-    /// | 1 | granted | token |
-    /// | 2 | waiting | token, the token that it follows or 0, place, microseconds to the recheck |
-    /// | 3, 4, 5, 6 | done, gone, revoked, busy | |
-    /// | 7 | other capacity | capacity |
-    /// | 8 | full | |
+    /// | [Code](Self::CODES) | Values |
+    /// |---|---|
+    /// | `GRANTED` | token |
+    /// | `WAITING` | token, the token that it follows or 0, place, microseconds to the recheck |
+    /// | `OTHER_CAPACITY` | capacity |
+    /// | `DONE`, `GONE`, `REVOKED`, `BUSY`, `FULL` | |
     pub fn read(numbers: &mut impl Iterator<Item = u64>) -> Result<Self, StoreError> {
         let unreadable = || StoreError::permanent("the store's reply is not in the expected form");
         let mut next = || numbers.next().ok_or_else(unreadable);
         let small = |number: u64| u32::try_from(number).map_err(|_| unreadable());
         Ok(match next()? {
-            1 => Self::Granted(Token::new(next()?)),
-            2 => Self::Waiting(Waiting {
+            GRANTED => Self::Granted(Token::new(next()?)),
+            WAITING => Self::Waiting(Waiting {
                 token: Token::new(next()?),
                 follows: Some(next()?).filter(|&token| token != 0).map(Token::new),
                 place: small(next()?)?,
                 recheck: Duration::from_micros(next()?),
                 withheld: None,
             }),
-            3 => Self::Done,
-            4 => Self::Gone,
-            5 => Self::Revoked,
-            6 => Self::Busy,
-            7 => Self::OtherCapacity(small(next()?)?),
-            8 => Self::Full,
+            DONE => Self::Done,
+            GONE => Self::Gone,
+            REVOKED => Self::Revoked,
+            BUSY => Self::Busy,
+            OTHER_CAPACITY => Self::OtherCapacity(small(next()?)?),
+            FULL => Self::Full,
             _ => return Err(unreadable()),
         })
     }
