@@ -6,6 +6,27 @@ use lock_core::store::{ClientId, Join, KeyOps, Op, micros};
 
 use crate::schema::Schema;
 
+// The kinds of operation. Functions that are stored in users' databases read them, so they never
+// change. A try is a join that is only for a free key.
+const JOIN: char = 'j';
+const TRY: char = 't';
+const RENEW: char = 'r';
+const CHECK: char = 'c';
+const LEAVE: char = 'l';
+const REVOKE: char = 'v';
+const TRANSFER: char = 'x';
+
+/// Each kind's name in `apply.sql`.
+pub(crate) const KINDS: [(&str, char); 7] = [
+    ("JOIN", JOIN),
+    ("TRY", TRY),
+    ("RENEW", RENEW),
+    ("CHECK", CHECK),
+    ("LEAVE", LEAVE),
+    ("REVOKE", REVOKE),
+    ("TRANSFER", TRANSFER),
+];
+
 /// An array literal under construction. Its items hold only digits, hexadecimal and punctuation.
 #[derive(Default)]
 struct Array(String);
@@ -92,21 +113,21 @@ fn push_op(ops: &mut Array, op: &Op, labels: &mut Labels) {
         |token: &Option<lock_core::Token>| token.map(|t| t.to_string()).unwrap_or_default();
     match op {
         Op::Join(Join { id, weight, capacity, lease, only_if_free, label, .. }) => {
-            let kind = if *only_if_free { 't' } else { 'j' };
+            let kind = if *only_if_free { TRY } else { JOIN };
             let (lease, label) = (micros(*lease), labels.position(label));
             ops.push(format_args!("\"({kind},{id},,{lease},,{weight},{capacity},{label},)\""));
         }
         Op::Renew { id, token, lease, min_hold } => {
             let (token, lease, min_hold) = (or_null(token), micros(*lease), micros(*min_hold));
-            ops.push(format_args!("\"(r,{id},{token},{lease},{min_hold},,,,)\""));
+            ops.push(format_args!("\"({RENEW},{id},{token},{lease},{min_hold},,,,)\""));
         }
-        Op::Check { id, token } => ops.push(format_args!("\"(c,{id},{token},,,,,,)\"")),
+        Op::Check { id, token } => ops.push(format_args!("\"({CHECK},{id},{token},,,,,,)\"")),
         Op::Leave { id, token, .. } => {
-            ops.push(format_args!("\"(l,{id},{},,,,,,)\"", or_null(token)))
+            ops.push(format_args!("\"({LEAVE},{id},{},,,,,,)\"", or_null(token)))
         }
-        Op::Revoke { token } => ops.push(format_args!("\"(v,,{token},,,,,,)\"")),
+        Op::Revoke { token } => ops.push(format_args!("\"({REVOKE},,{token},,,,,,)\"")),
         Op::Transfer { from, to, token, lease } => {
-            ops.push(format_args!("\"(x,{to},{token},{},,,,,{from})\"", micros(*lease)));
+            ops.push(format_args!("\"({TRANSFER},{to},{token},{},,,,,{from})\"", micros(*lease)));
         }
     }
 }

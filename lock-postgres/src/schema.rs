@@ -2,12 +2,22 @@
 
 use std::time::Duration;
 
-use lock_core::{Error, Result, StoreError, limits, store::Waiting};
+use lock_core::{
+    Error, Result, StoreError, limits,
+    store::{Outcome, Waiting, micros},
+};
 use sqlx::Row;
 
-use crate::connections::{Connections, Failure, begin};
+use crate::{
+    call,
+    connections::{Connections, Failure, begin},
+};
 
 const FORMAT: i32 = 1;
+
+/// How long a key is unused before its row may go. Its next token is then the time, so this is also
+/// how far the server's clock may step back without a token being repeated.
+pub(crate) const IDLE: Duration = Duration::from_secs(10);
 
 /// A schema's name, quoted for SQL.
 #[derive(Clone, Debug)]
@@ -44,9 +54,14 @@ impl Schema {
     }
 
     fn contents(&self) -> String {
-        let sql = concat!(include_str!("sql/schema.sql"), "\n", include_str!("sql/apply.sql"))
+        let mut sql = concat!(include_str!("sql/schema.sql"), "\n", include_str!("sql/apply.sql"))
             .replace("{queue_limit}", &limits::QUEUE_TICKETS.to_string())
+            .replace("{idle_micros}", &micros(IDLE).to_string())
             .replace("{far}", &Waiting::FAR.to_string());
+        let codes = Outcome::CODES.iter().map(|&(name, code)| (name, code.to_string()));
+        for (name, value) in codes.chain(call::KINDS.map(|(name, kind)| (name, kind.to_string()))) {
+            sql = sql.replace(&format!("{{{name}}}"), &value);
+        }
         self.fill(&sql)
     }
 

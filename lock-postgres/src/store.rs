@@ -18,13 +18,16 @@ use crate::{
     PostgresConfig, call,
     connections::{Connections, Failure, begin},
     listener,
-    schema::Schema,
+    schema::{IDLE, Schema},
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a batch of several keys waits for a row before it goes on without that key.
 const ROW_TIMEOUT: Duration = Duration::from_millis(100);
+/// A client tidies this long after it was used, when its keys must have become idle. The extra
+/// second is for the batch that was then on its way.
+const TIDY_EVERY: Duration = IDLE.saturating_add(Duration::from_secs(1));
 
 pub(crate) struct PostgresStore {
     connections: Connections,
@@ -138,7 +141,7 @@ fn add_ticket(queues: &mut Vec<Snapshot>, row: &PgRow) -> Result<(), BoxError> {
 impl Store for PostgresStore {
     fn tuning(&self) -> Tuning {
         let mut tuning = Tuning::default();
-        tuning.tidy_every = Some(Duration::from_secs(11));
+        tuning.tidy_every = Some(TIDY_EVERY);
         tuning
     }
 
@@ -152,7 +155,10 @@ impl Store for PostgresStore {
             }
             numbers => numbers,
         }?;
-        let mut numbers = numbers.trim_matches(['{', '}']).split(',').map_while(|n| n.parse().ok());
+        // The functions that 0.1.0 stored give the place -1 to a sole waiter that then leaves in the
+        // same batch.
+        let number = |text: &str| text.parse().ok().map(|number: i64| number.max(0) as u64);
+        let mut numbers = numbers.trim_matches(['{', '}']).split(',').map_while(number);
         let read = |key: &&KeyOps| key.ops.iter().map(|_| Outcome::read(&mut numbers)).collect();
         let mut outcomes: Vec<Vec<Outcome>> = keys.iter().map(read).collect::<Result<_, _>>()?;
         let waits = outcomes.iter().flatten().any(|outcome| matches!(outcome, Outcome::Waiting(_)));

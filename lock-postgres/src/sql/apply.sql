@@ -1,5 +1,4 @@
--- One operation. `kind` is j (join), t (join only if free), r (renew), c (check), l (leave),
--- v (revoke) or x (transfer from `former`).
+-- One operation. `keep` is a renewal's minimum hold, and `former` the id that a transfer is from.
 CREATE TYPE {schema}.op AS (
     kind "char", id uuid, token bigint, lease bigint, keep bigint,
     weight bigint, capacity bigint, label integer, former uuid
@@ -11,8 +10,7 @@ LANGUAGE sql VOLATILE AS $$
 $$;
 
 -- Applies one key's operations. The caller has locked its row. The result has each outcome's
--- numbers in turn: 1 granted (token), 2 waiting (token, follows, place, recheck), 3 done, 4 gone,
--- 5 revoked, 6 busy, 7 other capacity (capacity), 8 full.
+-- code and values in turn, as lock-core's `Outcome::read` takes them.
 CREATE FUNCTION {schema}.apply_key(sender bigint, name bytea, ops {schema}.op[], labels bytea[])
 RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
@@ -20,16 +18,20 @@ DECLARE
     k {schema}.keys;
     t record;
     op {schema}.op;
-    -- Tickets above this token joined in this call, and hear of their grant in its result.
+    -- Tickets above this token joined in this call, so the reply tells of their grant.
     known_to bigint;
     -- Whether a waiter may have become grantable, and whether a ticket has left or was renamed.
     freed boolean := false;
     moved boolean := false;
-    -- For each operation: its code, where 2 stands for any ticket in the queue, and its values.
+    -- For each operation: its code, where waiting stands for any ticket in the queue, and its values.
     codes integer[];
     tokens bigint[];
     follows bigint[];
-    places bigint[];
+    -- How many tickets this call has appended, in all and before each operation that appended one.
+    appended integer := 0;
+    appended_before integer[];
+    first_waiter bigint;
+    place bigint;
     result bigint[] := '{}';
 BEGIN
     SELECT * INTO STRICT k FROM {schema}.keys WHERE key = name;
@@ -52,7 +54,7 @@ BEGIN
     -- One turn more than there are operations, for the last round of grants.
     FOR i IN 1 .. cardinality(ops) + 1 LOOP
         op := ops[i];
-        IF freed AND (op.kind IS NULL OR op.kind = 't') THEN
+        IF freed AND (op.kind IS NULL OR op.kind = '{TRY}') THEN
             WHILE k.waiters > 0 AND k.used < k.capacity LOOP
                 SELECT token, id, client, weight INTO STRICT t FROM {schema}.tickets
                 WHERE key = name AND token > k.granted_to ORDER BY token LIMIT 1;
@@ -69,7 +71,7 @@ BEGIN
         END IF;
         EXIT WHEN op.kind IS NULL;
 
-        IF op.kind = 'l' THEN
+        IF op.kind = '{LEAVE}' THEN
             DELETE FROM {schema}.tickets
             WHERE id = op.id AND key = name AND token = coalesce(op.token, token) AND kept_until <= now
             RETURNING token, weight INTO t;
@@ -83,7 +85,8 @@ BEGIN
                 freed := true;
             ELSE
                 -- Within its minimum hold a ticket stays, under an id that no client has.
-                UPDATE {schema}.tickets SET id = lpad(to_hex(token), 32, '0')::uuid, deadline = kept_until
+                UPDATE {schema}.tickets
+                SET id = lpad(to_hex(token), 32, '0')::uuid, client = sender, deadline = kept_until
                 WHERE id = op.id AND key = name AND token = coalesce(op.token, token)
                 RETURNING deadline INTO t;
                 IF FOUND THEN
@@ -92,17 +95,17 @@ BEGIN
                     moved := true;
                 END IF;
             END IF;
-            codes[i] := CASE WHEN FOUND THEN 3 ELSE 4 END;
+            codes[i] := CASE WHEN FOUND THEN {DONE} ELSE {GONE} END;
             CONTINUE;
-        ELSIF op.kind = 'v' THEN
+        ELSIF op.kind = '{REVOKE}' THEN
             UPDATE {schema}.tickets SET revoked = true WHERE key = name AND token = op.token
             RETURNING id, client INTO t;
-            codes[i] := CASE WHEN FOUND THEN 3 ELSE 4 END;
+            codes[i] := CASE WHEN FOUND THEN {DONE} ELSE {GONE} END;
             IF FOUND THEN
                 PERFORM {schema}.wake(t.client, 'revoked', t.id, op.token);
             END IF;
             CONTINUE;
-        ELSIF op.kind = 'x' THEN
+        ELSIF op.kind = '{TRANSFER}' THEN
             UPDATE {schema}.tickets
             SET id = op.id, client = sender, deadline = greatest(kept_until, now + op.lease)
             WHERE key = name AND token = op.token AND id = op.former AND NOT revoked
@@ -113,26 +116,27 @@ BEGIN
                 k.unannounced_until := greatest(k.unannounced_until, t.deadline);
                 moved := true;
             END IF;
-        ELSIF op.kind IN ('j', 't') THEN
+        ELSIF op.kind IN ('{JOIN}', '{TRY}') THEN
             IF k.size > 0 AND k.capacity <> op.capacity THEN
-                codes[i] := 7;
+                codes[i] := {OTHER_CAPACITY};
                 tokens[i] := k.capacity;
                 CONTINUE;
             END IF;
             k.capacity := op.capacity;
-            IF op.kind = 't' AND (k.waiters > 0 OR k.used + op.weight > k.capacity) THEN
-                codes[i] := 6;
+            IF op.kind = '{TRY}' AND (k.waiters > 0 OR k.used + op.weight > k.capacity) THEN
+                codes[i] := {BUSY};
             ELSIF k.size >= {queue_limit} THEN
-                codes[i] := 8;
+                codes[i] := {FULL};
             ELSE
                 tokens[i] := greatest(k.last_token + 1, now);
                 INSERT INTO {schema}.tickets (key, token, id, client, weight, joined, deadline, label)
                 VALUES (name, tokens[i], op.id, sender, op.weight, now, now + op.lease, labels[op.label])
                 ON CONFLICT (id, key) DO NOTHING;
                 IF FOUND THEN
-                    codes[i] := 2;
+                    codes[i] := {WAITING};
                     follows[i] := k.last_token;
-                    places[i] := k.waiters;
+                    appended_before[i] := appended;
+                    appended := appended + 1;
                     k.last_token := tokens[i];
                     k.sweep_at := least(CASE WHEN k.size > 0 THEN k.sweep_at END, now + op.lease);
                     k.size := k.size + 1;
@@ -148,26 +152,29 @@ BEGIN
         END IF;
 
         -- What is left is a renewal or a check: a repeated join or transfer renews its ticket too.
-        IF op.kind <> 'c' THEN
+        IF op.kind <> '{CHECK}' THEN
             UPDATE {schema}.tickets SET
                 deadline = greatest(deadline, now + op.lease),
                 kept_until = CASE WHEN kept_until = 0 AND op.keep > 0 THEN now + op.keep ELSE kept_until END,
-                client = CASE WHEN op.kind IN ('j', 't') THEN sender ELSE client END
+                client = CASE WHEN op.kind IN ('{JOIN}', '{TRY}') THEN sender ELSE client END
             WHERE id = op.id AND key = name AND token = coalesce(op.token, token) AND NOT revoked
             RETURNING token INTO t;
             IF FOUND THEN
-                codes[i] := 2;
+                codes[i] := {WAITING};
                 tokens[i] := t.token;
                 CONTINUE;
             END IF;
         END IF;
         SELECT token, revoked INTO t FROM {schema}.tickets
         WHERE id = op.id AND key = name AND token = coalesce(op.token, token);
-        IF NOT FOUND AND op.kind = 'x' THEN
+        IF NOT FOUND AND op.kind = '{TRANSFER}' THEN
             SELECT token, revoked INTO t FROM {schema}.tickets
-            WHERE key = name AND token = op.token AND id = op.former AND revoked;
+            WHERE key = name AND token = op.token AND id = op.former AND revoked
+                AND NOT EXISTS (SELECT FROM {schema}.tickets WHERE id = op.id AND key = name);
         END IF;
-        codes[i] := CASE WHEN NOT FOUND THEN coalesce(codes[i], 4) WHEN t.revoked THEN 5 ELSE 2 END;
+        codes[i] := CASE
+            WHEN NOT FOUND THEN coalesce(codes[i], {GONE}) WHEN t.revoked THEN {REVOKED} ELSE {WAITING}
+        END;
         tokens[i] := t.token;
     END LOOP;
 
@@ -187,20 +194,30 @@ BEGIN
         <> (k.last_token, k.size, k.used, k.granted_to, k.sweep_at, k.unannounced_until, true);
 
     FOR i IN 1 .. cardinality(ops) LOOP
-        IF codes[i] = 2 AND tokens[i] <= k.granted_to THEN
-            result := result || ARRAY[1, tokens[i]];
-        ELSIF codes[i] = 2 THEN
-            -- Only a check is part of polling, which is all that the place is for.
-            IF (ops[i]).kind = 'c' THEN
-                places[i] := count(*) FROM (
+        IF codes[i] = {WAITING} AND tokens[i] <= k.granted_to THEN
+            result := result || ARRAY[{GRANTED}, tokens[i]];
+        ELSIF codes[i] = {WAITING} THEN
+            -- The place only paces polling, so only a check counts. The rest give a lower bound.
+            IF k.waiters <= 1 THEN
+                place := 0;
+            ELSIF appended_before[i] IS NOT NULL THEN
+                place := greatest(k.waiters - (appended - appended_before[i]), 0);
+            ELSIF (ops[i]).kind = '{CHECK}' THEN
+                place := count(*) FROM (
                     SELECT FROM {schema}.tickets
                     WHERE key = name AND token > k.granted_to AND token < tokens[i] LIMIT {far}
                 ) ahead;
+            ELSE
+                IF first_waiter IS NULL THEN
+                    SELECT token INTO first_waiter FROM {schema}.tickets
+                    WHERE key = name AND token > k.granted_to ORDER BY token LIMIT 1;
+                END IF;
+                place := (tokens[i] > first_waiter)::integer;
             END IF;
-            result := result || ARRAY[2, tokens[i], coalesce(follows[i], 0),
-                least(coalesce(places[i], 1), k.waiters - 1, {far}), greatest(k.sweep_at - now, 0)];
-        ELSIF codes[i] = 7 THEN
-            result := result || ARRAY[7, tokens[i]];
+            result := result || ARRAY[{WAITING}, tokens[i], coalesce(follows[i], 0),
+                least(place, {far}), greatest(k.sweep_at - now, 0)];
+        ELSIF codes[i] = {OTHER_CAPACITY} THEN
+            result := result || ARRAY[{OTHER_CAPACITY}, tokens[i]];
         ELSE
             result := result || codes[i]::bigint;
         END IF;
@@ -225,6 +242,8 @@ AS $$
 DECLARE
     -- For each key that is done, its last token.
     done bigint[] := array_fill(NULL::bigint, ARRAY[cardinality(names)]);
+    -- For each key that is done, whether its leave found no live ticket.
+    gone boolean[];
     r record;
     result bigint[] := '{}';
 BEGIN
@@ -243,12 +262,15 @@ BEGIN
             last_token = greatest(k.last_token + 1, excluded.last_token), capacity = excluded.capacity,
             size = excluded.size, used = excluded.used, sweep_at = excluded.sweep_at,
             lone_id = excluded.lone_id, lone_client = sender, lone_joined = excluded.lone_joined,
-            lone_label = excluded.lone_label, turn = excluded.turn
+            lone_label = excluded.lone_label, turn = excluded.turn,
+            -- As in a new row, this stays set if there is no such ticket, or it has expired.
+            replaces = CASE WHEN k.size = 0 OR k.sweep_at <= excluded.lone_joined THEN excluded.replaces END
         WHERE k.lone_id = excluded.replaces OR (k.size = 0 AND excluded.size = 1)
-        RETURNING turn, last_token
+        RETURNING turn, replaces, CASE WHEN leaving[turn] > 0 OR joining[turn] > 0 THEN last_token END AS token
     LOOP
-        IF leaving[r.turn] > 0 OR joining[r.turn] > 0 THEN
-            done[r.turn] := r.last_token;
+        done[r.turn] := r.token;
+        IF r.replaces IS NOT NULL THEN
+            gone[r.turn] := true;
         END IF;
     END LOOP;
 
@@ -272,10 +294,10 @@ BEGIN
             CONTINUE;
         END IF;
         IF leaving[n] > 0 THEN
-            result := result || 3::bigint;
+            result := result || CASE WHEN gone[n] THEN {GONE} ELSE {DONE} END::bigint;
         END IF;
         IF joining[n] > 0 OR renewing[n] > 0 THEN
-            result := result || 1::bigint;
+            result := result || {GRANTED}::bigint;
             result := result || done[n];
         END IF;
     END LOOP;

@@ -66,12 +66,12 @@ UNION ALL
 SELECT key, capacity, last_token, lone_id, lone_client, used, lone_joined, sweep_at, 0, false, lone_label
 FROM {schema}.keys WHERE lone_id IS NOT NULL;
 
--- Removes up to `most` keys that have had no live ticket for ten seconds, and gives their number.
+-- Removes up to `most` keys that have had no live ticket since `idle_since`, and gives their number.
 -- A key's next token is the time, which by then is well past its last. Unless told that this
--- continues a round, it does nothing within ten seconds of another client's round.
+-- continues a round, it does nothing if another client has begun one since then.
 CREATE FUNCTION {schema}.tidy(most integer, continues boolean) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
-    idle_since constant bigint := {schema}.micros() - 10000000;
+    idle_since constant bigint := {schema}.micros() - {idle_micros};
     idle bytea[];
 BEGIN
     UPDATE {schema}.format SET tidied_at = {schema}.micros()
