@@ -3,6 +3,7 @@ use std::{ops::Deref, sync::Arc, time::Duration};
 use lock_core::{
     BoxError, DistributedLock, Locks, async_trait,
     engine::{Engine, Setup},
+    store::Store,
 };
 use tokio::sync::watch;
 
@@ -13,6 +14,11 @@ use crate::{Relay, severable::Severable};
 pub trait Fixture: Send + Sync + 'static {
     /// A new client of the store, which shares nothing with the others.
     async fn client(&self) -> Result<Client, BoxError>;
+
+    /// A new client's [`Store`], without an engine. A fixture that has this offers [`Need::Stores`].
+    async fn store(&self) -> Result<Arc<dyn Store>, BoxError> {
+        Err("the fixture has no stores".into())
+    }
 
     /// The times and sizes that suit the backend.
     fn scale(&self) -> Scale {
@@ -79,6 +85,8 @@ pub enum Need {
     /// A test program that calls [`count_allocations`](crate::count_allocations). The fixture is
     /// not asked about this one.
     CountedAllocations,
+    /// Stores without an engine, from [`Fixture::store`].
+    Stores,
 }
 
 /// Times and sizes. Start from the default and change fields.

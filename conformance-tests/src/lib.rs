@@ -26,6 +26,9 @@
 //! For a backend on a server, [`Server`] is a ready fixture. It puts a [`Relay`] before each
 //! client, and adds the cases that cut links and kill processes.
 //!
+//! A fixture that offers [stores](Fixture::store) also gets the differential case, which sends the
+//! same random batches to them and to [`Queue`](lock_core::store::Queue).
+//!
 //! | Variable | Effect |
 //! |---|---|
 //! | `FAIRLOCK_SEED` | Repeats the random choices of a failed run, which prints its seed. |

@@ -1,6 +1,9 @@
+use std::sync::Arc;
+
 use lock_core::{
     Backend, BoxError, BoxFuture, async_trait,
     engine::{Engine, Setup},
+    store::Store,
 };
 use url::Url;
 
@@ -84,6 +87,10 @@ impl Fixture for Server {
         let (relay, url) = Relay::before(&Url::parse(&self.url)?)?;
         relay.mark(self.wakeup_marker);
         Ok(Client::relayed(Engine::new((self.connect)(url.into()).await?), relay))
+    }
+
+    async fn store(&self) -> Result<Arc<dyn Store>, BoxError> {
+        Ok((self.connect)(self.url.clone()).await?.into_store())
     }
 
     fn scale(&self) -> Scale {

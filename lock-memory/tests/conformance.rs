@@ -1,7 +1,9 @@
 //! The conformance suite on the memory backend.
 
+use std::sync::Arc;
+
 use conformance_tests::{Client, Fixture, Need, Stored, Suite};
-use lock_core::{BoxError, async_trait, prelude::*};
+use lock_core::{Backend, BoxError, async_trait, prelude::*, store::Store};
 use lock_memory::MemoryStore;
 
 struct Memory(MemoryStore);
@@ -13,8 +15,12 @@ impl Fixture for Memory {
         Ok(Client::new(client.clone(), move |severed| client.set_reachable(!severed)))
     }
 
+    async fn store(&self) -> Result<Arc<dyn Store>, BoxError> {
+        Ok(self.0.clone().open().await?.into_store())
+    }
+
     fn offers(&self, need: Need) -> bool {
-        matches!(need, Need::Sharing | Need::Detaching | Need::Inspection)
+        matches!(need, Need::Sharing | Need::Detaching | Need::Inspection | Need::Stores)
     }
 
     async fn stored(&self, prefix: &str) -> Result<Vec<Stored>, BoxError> {

@@ -2,6 +2,7 @@
 
 mod cleanup;
 mod detached;
+mod differential;
 mod errors;
 mod exclusion;
 mod expiry;
@@ -16,7 +17,7 @@ mod several;
 mod sharing;
 
 use crate::{
-    Need::{CountedAllocations, Detaching, Inspection, Processes, Relay, Sharing, Wakeups},
+    Need::{CountedAllocations, Detaching, Inspection, Processes, Relay, Sharing, Stores, Wakeups},
     suite::{Pace, Spec},
 };
 
@@ -70,6 +71,7 @@ pub(crate) fn all() -> Vec<Spec> {
             a_named_request_yields_one_handle, a_minimum_hold_outlasts_release,
             a_minimum_hold_outlasts_a_crash, a_shortened_hold_is_noticed_down_the_queue, overlong_holds_are_refused;
         Together [Detaching, Sharing] detached: a_name_belongs_to_one_key_and_mode;
+        Alone [Stores, Sharing, Detaching] differential: the_store_matches_the_reference;
         Together [Relay] links:
             silence_is_noticed_before_the_successor, a_silent_connection_is_replaced,
             a_lost_reply_leaves_one_ticket, a_stuck_renewal_does_not_outlive_release,

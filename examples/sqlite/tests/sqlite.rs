@@ -1,6 +1,6 @@
 //! The conformance suite on the example backend.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 use conformance_tests::{Client, Fixture, Need, Scale, Stored, Suite};
 use lock_core::{
@@ -28,6 +28,10 @@ impl Fixture for File {
         Ok(Client::start(sqlite_example::store(&self.0)?))
     }
 
+    async fn store(&self) -> Result<Arc<dyn Store>, BoxError> {
+        Ok(Arc::new(sqlite_example::store(&self.0)?))
+    }
+
     fn scale(&self) -> Scale {
         let mut scale = Scale::default();
         scale.cycles = 1000;
@@ -36,7 +40,10 @@ impl Fixture for File {
     }
 
     fn offers(&self, need: Need) -> bool {
-        matches!(need, Need::Sharing | Need::Detaching | Need::Processes | Need::Inspection)
+        matches!(
+            need,
+            Need::Sharing | Need::Detaching | Need::Processes | Need::Inspection | Need::Stores
+        )
     }
 
     async fn stored(&self, prefix: &str) -> Result<Vec<Stored>, BoxError> {

@@ -1,14 +1,17 @@
 //! The fixture, and direct access to its servers.
 
 use std::{
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
 use conformance_tests::{Client, Fixture, Need, Scale, Server, Stored};
 use crc16::{State, XMODEM};
 use futures_util::future::try_join_all;
-use lock_core::{BoxError, Result, async_trait, prelude::*};
+use lock_core::{BoxError, Result, async_trait, prelude::*, store::Store};
 use lock_redis::{
     RedisConfig, RedisLocks,
     redis::{self, FromRedisValue, aio::MultiplexedConnection},
@@ -55,18 +58,27 @@ impl Deployment {
         let server = if url.contains('+') { server.without(Need::Relay) } else { server };
         Some(Self { server, url, settled: Mutex::new(0) })
     }
-}
 
-#[async_trait]
-impl Fixture for Deployment {
-    async fn client(&self) -> Result<Client, BoxError> {
+    async fn settle(&self) -> Result<()> {
         let (mut settled, disturbances) = (self.settled.lock().await, DISTURBANCES.load(Relaxed));
         if *settled < disturbances {
             settle(&RedisLocks::connect(&self.url).await?).await?;
             *settled = disturbances;
         }
-        drop(settled);
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Fixture for Deployment {
+    async fn client(&self) -> Result<Client, BoxError> {
+        self.settle().await?;
         self.server.client().await
+    }
+
+    async fn store(&self) -> Result<Arc<dyn Store>, BoxError> {
+        self.settle().await?;
+        self.server.store().await
     }
 
     fn scale(&self) -> Scale {
