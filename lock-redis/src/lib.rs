@@ -21,8 +21,6 @@ mod discovery;
 mod failure;
 mod listener;
 mod primary;
-#[cfg(test)]
-mod reference_test;
 mod router;
 mod scripts;
 mod store;

@@ -2,27 +2,45 @@
 
 use std::sync::LazyLock;
 
-/// The `VERSION` in `layout.lua`.
+use lock_core::store::Outcome;
+
+use crate::wire::KINDS;
+
+/// The version of what `layout.lua` describes.
 pub(crate) const FORMAT_VERSION: u8 = 1;
 
 pub(crate) struct Script {
     pub source: &'static str,
-    pub hash: LazyLock<String>,
+    pub hash: String,
+}
+
+impl Script {
+    /// Starts the script with the numbers that it shares with the client, as Lua's locals.
+    fn new(constants: impl IntoIterator<Item = (&'static str, u64)>, files: &str) -> Self {
+        let constants = constants.into_iter().chain([("VERSION", FORMAT_VERSION.into())]);
+        let locals = constants.map(|(name, value)| format!("local {name} = {value}\n"));
+        let source = (locals.collect::<String>() + files).leak();
+        Self { hash: redis::Script::new(source).get_hash().to_owned(), source }
+    }
 }
 
 macro_rules! script {
-    ($name:ident: $($file:literal),+) => {
-        pub(crate) static $name: Script = Script {
-            source: concat!(
+    ($name:ident, $constants:expr, $($file:literal),+) => {
+        pub(crate) static $name: LazyLock<Script> = LazyLock::new(|| {
+            let files = concat!(
                 include_str!("lua/layout.lua"),
                 include_str!("lua/shard.lua"),
                 $(include_str!(concat!("lua/", $file))),+
-            ),
-            hash: LazyLock::new(|| redis::Script::new($name.source).get_hash().to_owned()),
-        };
+            );
+            Script::new($constants, files)
+        });
     };
 }
 
-script!(APPLY: "ops.lua", "line.lua", "queue.lua", "apply.lua");
-script!(READ: "read.lua");
-script!(SCAN: "scan.lua");
+fn kinds_and_codes() -> impl Iterator<Item = (&'static str, u64)> {
+    KINDS.into_iter().map(|(name, kind)| (name, kind.into())).chain(Outcome::CODES.iter().copied())
+}
+
+script!(APPLY, kinds_and_codes(), "ops.lua", "packed.lua", "queue.lua", "apply.lua");
+script!(READ, [], "read.lua");
+script!(SCAN, [], "scan.lua");

@@ -1,6 +1,6 @@
 //! Batches, reads and tidying, as script calls.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
 use lock_core::{
     StoreError, async_trait, limits,
@@ -25,6 +25,11 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const READ_TIMEOUT: Duration = Duration::from_secs(2);
 /// The most keys in one read or one step of tidying, which keeps each script short.
 const READ_KEYS: usize = 256;
+/// Tidying scans every shard, so short leases must not make it frequent. Long ones must not let
+/// abandoned keys pile up.
+const TIDY_AFTER: RangeInclusive<Duration> = Duration::from_secs(10)..=Duration::from_secs(59);
+/// Allows for the batch that was on its way when the client began to count.
+const TIDY_MARGIN: Duration = Duration::from_secs(1);
 
 pub(crate) struct RedisStore {
     router: Router,
@@ -52,8 +57,8 @@ impl RedisStore {
 
     /// Long enough for the tickets that a client last touched to have run out, within reason.
     fn tidy_every(&self) -> Duration {
-        let after_leases = self.router.topology.config.max_lease + Duration::from_secs(1);
-        after_leases.clamp(Duration::from_secs(11), Duration::from_secs(60))
+        let max_lease = self.router.topology.config.max_lease;
+        max_lease.clamp(*TIDY_AFTER.start(), *TIDY_AFTER.end()) + TIDY_MARGIN
     }
 
     async fn side_call(&self, call: Call<'_>) -> Result<Answer, StoreError> {
@@ -110,7 +115,7 @@ fn plain_call<'a>(
     Call { script, shard, keys, input, durable: false }
 }
 
-pub(crate) fn apply_call<'a>(client: ClientId, shard: usize, keys: &[&'a KeyOps]) -> Call<'a> {
+fn apply_call<'a>(client: ClientId, shard: usize, keys: &[&'a KeyOps]) -> Call<'a> {
     let mut ops = keys.iter().flat_map(|key| &key.ops);
     Call {
         script: &APPLY,

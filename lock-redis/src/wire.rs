@@ -9,6 +9,27 @@ use lock_core::{
 
 use crate::failure::unreadable;
 
+// The kinds of operation. A try is a join that is only for a free key. The scripts tell both from
+// the rest by their being lowest.
+const JOIN: u8 = 1;
+const TRY: u8 = 2;
+const RENEW: u8 = 3;
+const CHECK: u8 = 4;
+const LEAVE: u8 = 5;
+const REVOKE: u8 = 6;
+const TRANSFER: u8 = 7;
+
+/// Each kind's name in the scripts.
+pub(crate) const KINDS: [(&str, u8); 7] = [
+    ("JOIN", JOIN),
+    ("TRY", TRY),
+    ("RENEW", RENEW),
+    ("CHECK", CHECK),
+    ("LEAVE", LEAVE),
+    ("REVOKE", REVOKE),
+    ("TRANSFER", TRANSFER),
+];
+
 /// Lua has only doubles. Every stored number is below 2^53, so it is exact in one.
 fn number(value: u64) -> [u8; 8] {
     (value as f64).to_be_bytes()
@@ -57,17 +78,19 @@ fn push_op(input: &mut Vec<u8>, client: ClientId, op: &Op) {
         Op::Join(Join { id, weight, capacity, lease, only_if_free, ref label, .. }) => {
             let (weight, capacity) = (weight.to_be_bytes(), capacity.to_be_bytes());
             let body = [&client.0.to_be_bytes()[..], &weight, &capacity, label.as_bytes()];
-            push(if only_if_free { 2 } else { 1 }, id, None, lease, &body);
+            push(if only_if_free { TRY } else { JOIN }, id, None, lease, &body);
         }
-        Op::Renew { id, token, lease, min_hold: Duration::ZERO } => push(3, id, token, lease, &[]),
+        Op::Renew { id, token, lease, min_hold: Duration::ZERO } => {
+            push(RENEW, id, token, lease, &[])
+        }
         Op::Renew { id, token, lease, min_hold } => {
-            push(3, id, token, lease, &[&number(micros(min_hold))])
+            push(RENEW, id, token, lease, &[&number(micros(min_hold))])
         }
-        Op::Check { id, token } => push(4, id, Some(token), Duration::ZERO, &[]),
-        Op::Leave { id, token, .. } => push(5, id, token, Duration::ZERO, &[]),
-        Op::Revoke { token } => push(6, TicketId(0, 0), Some(token), Duration::ZERO, &[]),
+        Op::Check { id, token } => push(CHECK, id, Some(token), Duration::ZERO, &[]),
+        Op::Leave { id, token, .. } => push(LEAVE, id, token, Duration::ZERO, &[]),
+        Op::Revoke { token } => push(REVOKE, TicketId(0, 0), Some(token), Duration::ZERO, &[]),
         Op::Transfer { from, to, token, lease } => {
-            push(7, from, Some(token), lease, &[&id_bytes(to)]);
+            push(TRANSFER, from, Some(token), lease, &[&id_bytes(to)]);
         }
     }
 }

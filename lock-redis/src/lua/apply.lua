@@ -13,11 +13,11 @@ for n = 4, #ARGV do
   local count, first_op = decode('>I2', input, at)
   local new_value
   at = nil
-  if count > 0 and not withheld and (not value or value:byte() == IS_LINE) then
-    at, new_value = apply_to_line(value or '', first_op, count)
+  if count > 0 and not withheld and (not value or value:byte() == IS_PACKED) then
+    at, new_value = apply_to_packed(value or '', first_op, count)
   end
   if not at then
-    at, new_value = apply_to_queue(key, value, first_op, count)
+    at, new_value = apply_to_indexed(key, value, first_op, count)
   end
   replied = replied + count
   if new_value and new_value ~= value then
@@ -34,10 +34,10 @@ if emptied[1] then
 end
 
 for _, wakeup in ipairs(wakeups) do
-  local news, body, id, token = unpack(wakeup)
+  local kind, body, id, token = unpack(wakeup)
   local channel = string.format('%s:wake:%08x%08x', locks:match('^(.-):{'), decode('>I4I4', body))
   local hex = string.format('%08x%08x%08x%08x', decode('>I4I4I4I4', id))
   -- The user may have no right to publish, and a wake-up only saves time.
-  redis.pcall('PUBLISH', channel, string.format('%s %s %.0f', news, hex, token))
+  redis.pcall('PUBLISH', channel, string.format('%s %s %.0f', kind, hex, token))
 end
 return table.concat(reply)

@@ -1,11 +1,14 @@
--- How a shard is stored. Every script starts with this file and then shard.lua.
+-- How a shard is stored. Every script starts with constants from scripts.rs, this file and shard.lua.
+--
+-- A key's tickets are in one of two forms. A packed queue has them all in one value, so the
+-- common case needs no command of its own. An indexed queue has a field for each, and suits all.
 --
 -- `locks` is a hash, in which no key has a NUL:
 --   \0            the shard's RECORD
 --   \0 tidied     when a client last began to tidy it
---   KEY           a line, which is an ENTRY and a body for each ticket, or the header of a QUEUE
---   KEY \0 ID     a queue's TICKET and its body
--- `index` is a sorted set, in byte order, with two members for each ticket of a queue:
+--   KEY           if packed, an ENTRY and a body for each ticket; if indexed, the header QUEUE
+--   KEY \0 ID     an indexed queue's TICKET and its body
+-- `index` is a sorted set, in byte order, with two members for each ticket of an indexed queue:
 --   KEY \0 o TOKEN ID
 --   KEY \0 d DEADLINE ID
 --
@@ -14,12 +17,12 @@
 local locks, index = KEYS[1], KEYS[2]
 local call, encode, decode = redis.call, struct.pack, struct.unpack
 
-local VERSION = 1
 -- version, max lease, last token, end of the wait, time of the last check, replication id, run id,
 -- replicas
 local RECORD = '>Bddddddd'
--- A line has one ticket of any weight or some exclusive ones, none revoked or with a minimum hold.
-local IS_LINE, IS_QUEUE = 1, 2
+-- A packed queue has one ticket of any weight or some exclusive ones, none revoked or with a
+-- minimum hold.
+local IS_PACKED, IS_INDEXED = 1, 2
 -- kind, deadline, token, joined, id, length of the body
 local ENTRY, FIRST_BODY = '>Bdddc16I2', 44
 -- kind, a time that no deadline is before, capacity, tickets, holders, their weight, the last token
@@ -30,14 +33,14 @@ local TICKET = '>ddddB'
 -- client, weight, capacity; the label follows
 local BODY = '>c8I4I4'
 
-local function tickets_in(line)
+local function tickets_in(packed)
   local tickets, at = {}, 1
-  while at < #line do
-    local _, deadline, token, joined, id, length, body_at = decode(ENTRY, line, at)
+  while at < #packed do
+    local _, deadline, token, joined, id, length, body_at = decode(ENTRY, packed, at)
     at = body_at + length
     tickets[#tickets + 1] = {
       id = id, token = token, deadline = deadline, joined = joined, kept = 0, revoked = 0,
-      body = line:sub(body_at, at - 1),
+      body = packed:sub(body_at, at - 1),
     }
   end
   return tickets

@@ -1,6 +1,6 @@
--- Applies a key's operations as lock-core's `Queue` does, each in a few commands however long the
--- queue is. Gives the position after them and the key's new value.
-local function apply_to_queue(key, value, at, count)
+-- The general path: applies a key's operations to an indexed queue as lock-core's `Queue` does,
+-- each in a few commands however long it is. Gives the position after them and the key's new value.
+local function apply_to_indexed(key, value, at, count)
   local by_id, by_token, by_deadline = key .. '\0', key .. '\0o', key .. '\0d'
   local sweep_at, capacity, tickets, holders, used, granted_to, last = 0, 0, 0, 0, 0, 0, 0
   local unannounced_until, moved, joined_empty = 0, false, nil
@@ -70,8 +70,8 @@ local function apply_to_queue(key, value, at, count)
     return tickets > holders and first_from(granted_to + 1)
   end
 
-  local function wake(news, ticket)
-    wakeups[#wakeups + 1] = { news, ticket.body, ticket.id, ticket.token }
+  local function wake(kind, ticket)
+    wakeups[#wakeups + 1] = { kind, ticket.body, ticket.id, ticket.token }
   end
 
   local function sweep()
@@ -107,10 +107,10 @@ local function apply_to_queue(key, value, at, count)
     return WAITING, ticket.token
   end
 
-  local function renew(ticket, lease, keep)
+  local function renew(ticket, lease, min_hold)
     if ticket and ticket.revoked == 0 then
-      if ticket.kept == 0 and keep ~= '' then
-        ticket.kept = now + decode('>d', keep)
+      if ticket.kept == 0 and min_hold ~= '' then
+        ticket.kept = now + decode('>d', min_hold)
       end
       if now + lease > ticket.deadline then
         call('ZREM', index, (select(2, members(ticket))))
@@ -136,11 +136,13 @@ local function apply_to_queue(key, value, at, count)
     end
     local ticket = find(id, 0)
     if ticket then
-      ticket.body = client .. ticket.body:sub(9)
+      if ticket.revoked == 0 then
+        ticket.body = client .. ticket.body:sub(9)
+      end
       return renew(ticket, lease, '')
     end
     capacity = asked
-    -- During the wait a try is queued, so that its caller hears why and not that the key is busy.
+    -- During the wait a try is queued, so that its caller is told why and not that the key is busy.
     if only_if_free and not withheld then
       grant()
       if tickets > holders or used + weight > capacity then
@@ -227,16 +229,16 @@ local function apply_to_queue(key, value, at, count)
     return encode('>ddddd', WAITING, number, follows or 0, place, math.max(0, recheck - now))
   end
 
-  if value and value:byte() == IS_QUEUE then
+  if value and value:byte() == IS_INDEXED then
     sweep_at, capacity, tickets, holders, used, granted_to, last, unannounced_until =
       select(2, decode(QUEUE, value))
   elseif value then
-    local line = tickets_in(value)
-    for _, ticket in ipairs(line) do
+    local packed = tickets_in(value)
+    for _, ticket in ipairs(packed) do
       put(ticket)
     end
-    used, capacity = select(2, decode(BODY, line[1].body))
-    holders, granted_to, last = 1, line[1].token, line[#line].token
+    used, capacity = select(2, decode(BODY, packed[1].body))
+    holders, granted_to, last = 1, packed[1].token, packed[#packed].token
   end
   if tickets > 0 and sweep_at <= now then
     sweep()
@@ -246,20 +248,20 @@ local function apply_to_queue(key, value, at, count)
     outcomes[n] = { apply() }
   end
   grant()
-  local next_in_line = moved and unannounced_until > now and first_waiter()
-  if next_in_line then
-    wake('recheck', next_in_line)
+  local to_recheck = moved and unannounced_until > now and first_waiter()
+  if to_recheck then
+    wake('recheck', to_recheck)
   end
   for n = 1, count do
     reply[replied + n] = settle(unpack(outcomes[n]))
   end
 
-  -- A key whose contention is over goes back to the cheap form.
+  -- A key whose contention is over goes back to the packed form.
   local t = joined_empty
   if t and tickets == 1 and holders == 1 and t.kept == 0 and t.revoked == 0 then
     take(t)
-    return at, encode(ENTRY, IS_LINE, t.deadline, t.token, t.joined, t.id, #t.body) .. t.body
+    return at, encode(ENTRY, IS_PACKED, t.deadline, t.token, t.joined, t.id, #t.body) .. t.body
   end
   return at, tickets > 0 and encode(
-    QUEUE, IS_QUEUE, sweep_at, capacity, tickets, holders, used, granted_to, last, unannounced_until)
+    QUEUE, IS_INDEXED, sweep_at, capacity, tickets, holders, used, granted_to, last, unannounced_until)
 end

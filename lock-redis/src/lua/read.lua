@@ -8,10 +8,10 @@ for n = 4, #ARGV do
   local key, value = ARGV[n], values[n - 2]
   if not value then
     reply[#reply + 1] = encode('>d', 0)
-  elseif value:byte() == IS_LINE then
-    local line = tickets_in(value)
-    reply[#reply + 1] = encode('>d', #line)
-    for _, t in ipairs(line) do
+  elseif value:byte() == IS_PACKED then
+    local packed = tickets_in(value)
+    reply[#reply + 1] = encode('>d', #packed)
+    for _, t in ipairs(packed) do
       add(t.id, encode(TICKET, t.token, t.deadline, t.joined, t.kept, t.revoked), t.body)
     end
   else
