@@ -9,7 +9,6 @@ use futures_util::{FutureExt, future::select_all};
 use lock_core::{
     StoreError,
     engine::{Background, Host},
-    store::Swap,
 };
 use scylla::{
     client::session::Session,
@@ -27,7 +26,8 @@ use tokio::{
 use crate::{
     CassandraConfig,
     endpoint::{CONNECT_TIMEOUT, Endpoint},
-    failure, reply,
+    failure,
+    reply::{self, Verdict},
 };
 
 /// How long a session may take to answer a trivial read before another is opened.
@@ -46,7 +46,7 @@ struct Hedge(Duration);
 
 impl Hedge {
     const READ: Self = Self(Duration::from_millis(250));
-    /// Longer than the server's contention timeout, so as not to add to a contest. A copy is
+    /// Longer than the server's contention timeout, so as not to add to the contention. A copy is
     /// harmless, because every write is conditional.
     const WRITE: Self = Self(Duration::from_millis(1200));
 }
@@ -122,8 +122,8 @@ impl Link {
         self: &Arc<Self>,
         statement: &PreparedStatement,
         values: impl SerializeRow,
-    ) -> Result<Swap, StoreError> {
-        reply::swap(self.run(statement, values, Hedge::WRITE).await?)
+    ) -> Result<Verdict, StoreError> {
+        reply::verdict(self.run(statement, values, Hedge::WRITE).await?)
     }
 
     async fn run(

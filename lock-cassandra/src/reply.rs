@@ -3,25 +3,30 @@
 //! Cassandra adds the condition's columns only to a refusal, and only if the row exists. ScyllaDB
 //! always adds them, with the old values or nulls. So columns are found by name, and may be absent.
 
-use lock_core::{
-    StoreError,
-    store::{Record, Swap},
-};
+use lock_core::{StoreError, store::Record};
 use scylla::{
     response::query_result::QueryRowsResult,
     value::{CqlValue, Row},
 };
 
-pub(crate) fn swap(rows: QueryRowsResult) -> Result<Swap, StoreError> {
+pub(crate) enum Verdict {
+    Applied,
+    /// With the lock table's record, if the row has one.
+    Refused(Option<Record<i64>>),
+}
+
+pub(crate) fn verdict(rows: QueryRowsResult) -> Result<Verdict, StoreError> {
     let row: Row = rows.first_row().map_err(StoreError::permanent)?;
     read(rows.column_specs().iter().map(|column| column.name()).zip(row.columns))
 }
 
-pub(crate) fn applied(swap: Swap) -> bool {
-    matches!(swap, Swap::Applied)
+pub(crate) fn applied(verdict: Verdict) -> bool {
+    matches!(verdict, Verdict::Applied)
 }
 
-fn read<'a>(cells: impl Iterator<Item = (&'a str, Option<CqlValue>)>) -> Result<Swap, StoreError> {
+fn read<'a>(
+    cells: impl Iterator<Item = (&'a str, Option<CqlValue>)>,
+) -> Result<Verdict, StoreError> {
     let (mut applied, mut version, mut state) = (None, None, None);
     for cell in cells {
         match cell {
@@ -32,22 +37,22 @@ fn read<'a>(cells: impl Iterator<Item = (&'a str, Option<CqlValue>)>) -> Result<
         }
     }
     match applied {
-        Some(true) => Ok(Swap::Applied),
-        Some(false) => Ok(Swap::Refused(record(version, state))),
+        Some(true) => Ok(Verdict::Applied),
+        Some(false) => Ok(Verdict::Refused(record(version, state))),
         None => Err(StoreError::permanent("the reply to a conditional write has no [applied]")),
     }
 }
 
 /// A version without a state is a damaged record, which is then reported as such.
-pub(crate) fn record(version: Option<i64>, state: Option<Vec<u8>>) -> Option<Record> {
-    version.map(|version| Record { version, state: state.unwrap_or_default() })
+pub(crate) fn record(version: Option<i64>, state: Option<Vec<u8>>) -> Option<Record<i64>> {
+    version.map(|version| Record::new(version, state.unwrap_or_default()))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn reply(applied: bool, rest: &[(&'static str, Option<CqlValue>)]) -> Swap {
+    fn reply(applied: bool, rest: &[(&'static str, Option<CqlValue>)]) -> Verdict {
         let first = ("[applied]", Some(CqlValue::Boolean(applied)));
         read([first].into_iter().chain(rest.iter().cloned())).unwrap()
     }
@@ -58,14 +63,14 @@ mod tests {
         let mut old =
             [("state", Some(CqlValue::Blob(vec![1]))), ("version", Some(CqlValue::BigInt(7)))];
         for rest in [&[][..], &nulls, &old] {
-            assert!(matches!(reply(true, rest), Swap::Applied));
+            assert!(matches!(reply(true, rest), Verdict::Applied));
         }
         for rest in [&[][..], &nulls] {
-            assert!(matches!(reply(false, rest), Swap::Refused(None)));
+            assert!(matches!(reply(false, rest), Verdict::Refused(None)));
         }
         for _ in 0..2 {
-            let Swap::Refused(found) = reply(false, &old) else { panic!("it was refused") };
-            assert_eq!(found, Some(Record { version: 7, state: vec![1] }));
+            let Verdict::Refused(found) = reply(false, &old) else { panic!("it was refused") };
+            assert_eq!(found, Some(Record::new(7, vec![1])));
             old.reverse();
         }
     }

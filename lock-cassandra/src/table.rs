@@ -2,14 +2,18 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::TryStreamExt;
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt};
 use lock_core::{
     Error, StoreError, async_trait,
-    store::{Capabilities, CasStore, Read, Record, Swap, Tuning},
+    store::{Capabilities, CasStore, Read, Scan, Swap, Tuning, Write},
 };
 use scylla::statement::prepared::PreparedStatement;
 
-use crate::{CassandraConfig, Create, failure, link::Link, reply};
+use crate::{
+    CassandraConfig, Create, failure,
+    link::Link,
+    reply::{self, Verdict},
+};
 
 /// A contended write can take most of this.
 const SHORTEST_LEASE: Duration = Duration::from_secs(1);
@@ -85,16 +89,19 @@ pub(crate) fn ttl(duration: Duration) -> i32 {
     i32::try_from(duration.as_millis().div_ceil(1000) + 1).unwrap_or(i32::MAX)
 }
 
-fn read(version: Option<i64>, state: Option<Vec<u8>>, millis: i64) -> Read {
+fn read(version: Option<i64>, state: Option<Vec<u8>>, millis: i64) -> Read<i64> {
     let now = u64::try_from(millis).unwrap_or_default().saturating_mul(1000);
-    Read { now, record: reply::record(version, state) }
+    Read::new(now, reply::record(version, state))
 }
 
 #[async_trait]
 impl CasStore for Table {
+    type Version = i64;
+
     fn adjust(&self, capabilities: &mut Capabilities, tuning: &mut Tuning) {
         capabilities.leases = SHORTEST_LEASE..=*capabilities.leases.end();
         tuning.slow_answer = SLOW_ANSWER;
+        // Records go by their TTL.
         tuning.tidy_every = None;
     }
 
@@ -102,32 +109,34 @@ impl CasStore for Table {
         self.clock_skew + CLOCK_STEP
     }
 
-    async fn read(&self, key: &str) -> Result<Read, StoreError> {
+    async fn read(&self, key: &str) -> Result<Read<i64>, StoreError> {
         let rows = self.link.read(&self.read, (key,)).await?;
         let (version, state, now) = rows.first_row().map_err(StoreError::permanent)?;
         Ok(read(version, state, now))
     }
 
-    async fn compare_and_set(
-        &self,
-        key: &str,
-        expected: Option<i64>,
-        new: Option<&Record>,
-        keep_for: Duration,
-    ) -> Result<Swap, StoreError> {
-        let (version, state) = new.map(|new| (new.version, &new.state)).unzip();
-        self.link.write(&self.swap, (ttl(keep_for), version, state, key, expected)).await
+    async fn swap(&self, write: &Write<i64>) -> Result<Swap<i64>, StoreError> {
+        let Write { key, expected, state, unique, keep_for, .. } = write;
+        let values = (ttl(*keep_for), unique, state, &**key, expected);
+        Ok(match self.link.write(&self.swap, values).await? {
+            // A refusal that shows our own version is a success that was sent twice.
+            Verdict::Refused(found) if found.as_ref().is_none_or(|it| it.version != *unique) => {
+                Swap::Refused(found)
+            }
+            _ => Swap::Applied(*unique),
+        })
     }
 
     /// Keys are hashed, so every row is read whatever the prefix.
-    async fn scan(&self, prefix: &str) -> Result<Vec<(String, Read)>, StoreError> {
-        let pages = self.link.session().execute_iter(self.scan.clone(), ()).await;
-        let rows = pages.map_err(StoreError::transient)?.rows_stream::<(String, _, _, _)>();
-        (rows.map_err(StoreError::permanent)?)
-            .try_filter(|(key, ..)| std::future::ready(key.starts_with(prefix)))
+    fn scan<'a>(&'a self, prefix: &'a str) -> Scan<'a, i64> {
+        let rows = async move {
+            let pages = self.link.session().execute_iter(self.scan.clone(), ()).await;
+            let rows = pages.map_err(StoreError::transient)?.rows_stream::<(String, _, _, _)>();
+            Ok(rows.map_err(StoreError::permanent)?.map_err(StoreError::transient))
+        };
+        rows.try_flatten_stream()
+            .try_filter(move |(key, ..)| std::future::ready(key.starts_with(prefix)))
             .map_ok(|(key, version, state, now)| (key, read(version, state, now)))
-            .map_err(StoreError::transient)
-            .try_collect()
-            .await
+            .boxed()
     }
 }

@@ -130,7 +130,7 @@ impl Connection {
     }
 
     pub fn setup(&self) -> Setup {
-        Setup::in_place(self.clone()).host(self.queues.host.clone())
+        Setup::in_place(self.clone(), self.queues.host.clone())
     }
 
     pub fn set_reachable(&self, reachable: bool) {

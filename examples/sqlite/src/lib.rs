@@ -1,15 +1,12 @@
 //! A complete fairlock backend on SQLite, for processes that share a file.
 
-use std::{
-    path::Path,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{path::Path, sync::Arc, time::SystemTime};
 
+use futures_util::{StreamExt, TryFutureExt, stream};
 use lock_core::{
     DistributedLock, Forward, StoreError, async_trait,
     engine::Engine,
-    store::{Cas, CasStore, Read, Record, Store, Swap, micros},
+    store::{Cas, CasStore, Read, Record, Scan, Store, Swap, Write, micros},
 };
 use parking_lot::Mutex;
 use rusqlite::{Connection, OptionalExtension, Row};
@@ -63,53 +60,49 @@ fn now() -> u64 {
     micros(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
 }
 
-fn record(row: &Row<'_>) -> rusqlite::Result<Record> {
-    Ok(Record { version: row.get("version")?, state: row.get("state")? })
+fn record(row: &Row<'_>) -> rusqlite::Result<Record<i64>> {
+    Ok(Record::new(row.get("version")?, row.get("state")?))
 }
 
 #[async_trait]
 impl CasStore for Sqlite {
-    async fn read(&self, key: &str) -> Result<Read, StoreError> {
+    type Version = i64;
+
+    async fn read(&self, key: &str) -> Result<Read<i64>, StoreError> {
         self.run(key, |db, key| {
             let record = db.query_row("SELECT * FROM locks WHERE key = ?", [key], record);
-            Ok(Read { record: record.optional()?, now: now() })
+            Ok(Read::new(now(), record.optional()?))
         })
         .await
     }
 
-    async fn compare_and_set(
-        &self,
-        key: &str,
-        expected: Option<i64>,
-        new: Option<&Record>,
-        _keep_for: Duration,
-    ) -> Result<Swap, StoreError> {
-        let new = new.cloned();
-        let changed = self.run(key, move |db, key| match (expected, new) {
-            (None, Some(new)) => db.execute(
+    async fn swap(&self, write: &Write<i64>) -> Result<Swap<i64>, StoreError> {
+        let Write { expected, state, unique, .. } = write.clone();
+        let changed = self.run(&write.key, move |db, key| match expected {
+            None => db.execute(
                 "INSERT INTO locks VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
-                (key, new.version, new.state),
+                (key, unique, state),
             ),
-            (Some(_), Some(new)) => db.execute(
+            Some(expected) => db.execute(
                 "UPDATE locks SET version = ?, state = ? WHERE key = ? AND version = ?",
-                (new.version, new.state, key, expected),
+                (unique, state, key, expected),
             ),
-            (_, None) => {
-                db.execute("DELETE FROM locks WHERE key = ? AND version = ?", (key, expected))
-            }
         });
-        Ok(if changed.await? == 1 { Swap::Applied } else { Swap::Refused(None) })
+        Ok(if changed.await? == 1 { Swap::Applied(unique) } else { Swap::Refused(None) })
     }
 
-    async fn scan(&self, prefix: &str) -> Result<Vec<(String, Read)>, StoreError> {
-        self.run(prefix, |db, prefix| {
+    async fn remove(&self, key: &str, &expected: &i64) -> Result<(), StoreError> {
+        let delete = "DELETE FROM locks WHERE key = ? AND version = ?";
+        self.run(key, move |db, key| db.execute(delete, (key, expected))).await.map(drop)
+    }
+
+    fn scan<'a>(&'a self, prefix: &'a str) -> Scan<'a, i64> {
+        let rows = self.run(prefix, |db, prefix| {
             let mut select =
                 db.prepare("SELECT * FROM locks WHERE substr(key, 1, length(?1)) = ?1")?;
-            let read = |row: &Row<'_>| {
-                Ok((row.get("key")?, Read { now: now(), record: Some(record(row)?) }))
-            };
-            select.query_map([prefix], read)?.collect()
-        })
-        .await
+            let read = |row: &Row<'_>| Ok((row.get("key")?, Read::new(now(), Some(record(row)?))));
+            select.query_map([prefix], read)?.collect::<rusqlite::Result<Vec<_>>>()
+        });
+        rows.map_ok(|rows| stream::iter(rows).map(Ok)).try_flatten_stream().boxed()
     }
 }

@@ -32,12 +32,12 @@ const ROWS_READ_AT_ONCE: usize = 64;
 pub(crate) struct WithRows {
     queues: Cas<Table>,
     rows: Rows,
-    claims: Arc<Mutex<HashMap<TicketId, Claim>>>,
+    row_states: Arc<Mutex<HashMap<TicketId, RowState>>>,
 }
 
 /// How far one of this client's tickets has come with the row.
 #[derive(Clone)]
-struct Claim {
+struct RowState {
     mark: Mark,
     stage: Stage,
     used: Instant,
@@ -60,23 +60,26 @@ impl WithRows {
         config: &CassandraConfig,
     ) -> Result<Self, StoreError> {
         let rows = Rows::prepare(link, table, config.clock_skew).await?;
-        Ok(Self { queues, rows, claims: Arc::default() })
+        Ok(Self { queues, rows, row_states: Arc::default() })
     }
 
     /// The same client's store, through another link.
     pub fn beside(&self, queues: Cas<Table>, link: Arc<Link>) -> Self {
         let mut rows = self.rows.clone();
         rows.link = link;
-        Self { queues, rows, claims: self.claims.clone() }
+        Self { queues, rows, row_states: self.row_states.clone() }
     }
 
     async fn apply_key(&self, batch: &Batch, KeyOps { key, ops }: &KeyOps) -> Reply {
         for op in ops {
             match op {
                 Op::Join(join) => {
-                    let claim =
-                        Claim { mark: Mark::of(join), stage: Stage::Queued, used: Instant::now() };
-                    self.claims.lock().entry(join.id).or_insert(claim);
+                    let row = RowState {
+                        mark: Mark::of(join),
+                        stage: Stage::Queued,
+                        used: Instant::now(),
+                    };
+                    self.row_states.lock().entry(join.id).or_insert(row);
                 }
                 // The row goes before the ticket, so that the next in line finds it free.
                 Op::Leave { id, .. } => self.give_up(key, *id).await?,
@@ -90,13 +93,13 @@ impl WithRows {
                 Op::Renew { id, .. } | Op::Check { id, .. } => *id,
                 _ => continue,
             };
-            match (self.claim(id), &*outcome) {
-                (Some(claim), &Outcome::Granted(token)) => {
-                    *outcome = self.confirm(batch, key, op, (id, token), claim).await?;
+            match (self.row_state(id), &*outcome) {
+                (Some(row), &Outcome::Granted(token)) => {
+                    *outcome = self.confirm(batch, key, op, (id, token), row).await?;
                 }
                 (None, Outcome::Granted(_)) => *outcome = Outcome::Gone,
-                (Some(Claim { stage: Stage::Queued, .. }), other) if other.token().is_none() => {
-                    self.claims.lock().remove(&id);
+                (Some(RowState { stage: Stage::Queued, .. }), other) if other.token().is_none() => {
+                    self.row_states.lock().remove(&id);
                 }
                 _ => {}
             }
@@ -116,15 +119,15 @@ impl WithRows {
         key: &Arc<str>,
         op: &Op,
         (id, token): (TicketId, Token),
-        claim: Claim,
+        row: RowState,
     ) -> Result<Outcome, StoreError> {
         // A hold never takes the row a second time, as someone may have held it in between. Any
-        // operation but a renewal shows that the engine never heard of the grant.
-        if claim.stage == Stage::Held && matches!(op, Op::Renew { .. }) {
-            let kept = self.rows.renew(key, &claim.mark).await?;
+        // operation but a renewal shows that the engine was never told of the grant.
+        if row.stage == Stage::Held && matches!(op, Op::Renew { .. }) {
+            let kept = self.rows.renew(key, &row.mark).await?;
             return Ok(if kept { Outcome::Granted(token) } else { Outcome::Gone });
         }
-        if self.take(key, id, &claim).await? {
+        if self.take(key, id, &row).await? {
             self.advance(id, Stage::Held);
             return Ok(Outcome::Granted(token));
         }
@@ -136,40 +139,40 @@ impl WithRows {
         Ok(Outcome::Waiting(Waiting::new(token, RECHECK)))
     }
 
-    async fn take(&self, key: &str, id: TicketId, claim: &Claim) -> Result<bool, StoreError> {
-        if claim.stage != Stage::Queued {
+    async fn take(&self, key: &str, id: TicketId, row: &RowState) -> Result<bool, StoreError> {
+        if row.stage != Stage::Queued {
             self.advance(id, Stage::Tried);
         }
         match self.rows.owner(key).await? {
-            Some(owner) if *owner != *claim.mark.metadata => Ok(false),
+            Some(owner) if *owner != *row.mark.metadata => Ok(false),
             // An earlier insert was applied, and part of its TTL is spent.
-            Some(_) => self.rows.renew(key, &claim.mark).await,
+            Some(_) => self.rows.renew(key, &row.mark).await,
             None => {
                 self.advance(id, Stage::Tried);
                 // What refused the insert may be our own row, from an earlier copy of it.
-                Ok(self.rows.insert(key, &claim.mark).await?
-                    || self.rows.renew(key, &claim.mark).await?)
+                Ok(self.rows.insert(key, &row.mark).await?
+                    || self.rows.renew(key, &row.mark).await?)
             }
         }
     }
 
     async fn give_up(&self, key: &str, id: TicketId) -> Result<(), StoreError> {
-        if let Some(claim) = self.claim(id).filter(|claim| claim.stage != Stage::Queued) {
-            self.rows.delete(key, &claim.mark).await?;
+        if let Some(row) = self.row_state(id).filter(|row| row.stage != Stage::Queued) {
+            self.rows.delete(key, &row.mark).await?;
         }
-        self.claims.lock().remove(&id);
+        self.row_states.lock().remove(&id);
         Ok(())
     }
 
-    fn claim(&self, id: TicketId) -> Option<Claim> {
-        let mut claims = self.claims.lock();
-        let claim = claims.get_mut(&id)?;
-        claim.used = Instant::now();
-        Some(claim.clone())
+    fn row_state(&self, id: TicketId) -> Option<RowState> {
+        let mut row_states = self.row_states.lock();
+        let row = row_states.get_mut(&id)?;
+        row.used = Instant::now();
+        Some(row.clone())
     }
 
     fn advance(&self, id: TicketId, stage: Stage) {
-        self.claims.lock().entry(id).and_modify(|claim| claim.stage = stage);
+        self.row_states.lock().entry(id).and_modify(|row| row.stage = stage);
     }
 
     /// Shows the first ticket as a waiter unless it has the row.
@@ -217,9 +220,9 @@ impl Store for WithRows {
 
     /// Forgets tickets whose leave never got through. Their rows have expired.
     async fn tidy(&self) -> Result<(), StoreError> {
-        let mut claims = self.claims.lock();
-        claims.retain(|_, claim| claim.used.elapsed() < claim.mark.lease + TIDY_EVERY);
-        claims.shrink_to_fit();
+        let mut row_states = self.row_states.lock();
+        row_states.retain(|_, row| row.used.elapsed() < row.mark.lease + TIDY_EVERY);
+        row_states.shrink_to_fit();
         Ok(())
     }
 }

@@ -20,7 +20,7 @@ pub struct Setup {
 enum Requests {
     Background,
     Caller(Arc<dyn Store>, Arc<dyn Host>),
-    InPlace,
+    InPlace(Arc<dyn Host>),
 }
 
 impl Setup {
@@ -30,12 +30,13 @@ impl Setup {
     }
 
     /// A client of a store that never waits, so that callers run its methods themselves. Its
-    /// [`listen`](Store::listen) must subscribe at its first poll.
-    pub fn in_place(store: impl Store) -> Self {
-        Self { requests: Requests::InPlace, ..Self::new(store) }
+    /// [`listen`](Store::listen) must subscribe at its first poll. The clock and timers are those
+    /// of the caller's `runtime`, and the background steps in only when they are late.
+    pub fn in_place(store: impl Store, runtime: Arc<dyn Host>) -> Self {
+        Self { requests: Requests::InPlace(runtime), ..Self::new(store) }
     }
 
-    /// Uses another clock and runtime.
+    /// Uses another host in place of [`Background`].
     pub fn host(self, host: Arc<dyn Host>) -> Self {
         Self { host, ..self }
     }
@@ -61,7 +62,7 @@ impl Setup {
     pub fn into_store(self) -> Arc<dyn Store> {
         match self.requests {
             Requests::Caller(store, _) => store,
-            Requests::Background | Requests::InPlace => self.store,
+            Requests::Background | Requests::InPlace(_) => self.store,
         }
     }
 
@@ -70,7 +71,7 @@ impl Setup {
         match self.requests {
             Requests::Background => lanes::start(background.clone(), background),
             Requests::Caller(store, host) => lanes::start(background, (store, host)),
-            Requests::InPlace => in_place::start(background.0, background.1),
+            Requests::InPlace(host) => in_place::start(background.0, host, &*background.1),
         }
     }
 }

@@ -9,15 +9,13 @@ mod cas;
 mod interface;
 mod op;
 mod queue;
-mod record;
 mod settings;
-mod store_clock;
 mod ticket;
 mod wakeup;
 
 use std::time::Duration;
 
-pub use cas::{Cas, CasStore, Read, Record, Swap};
+pub use cas::{Cas, CasStore, Changes, Read, Record, Scan, Swap, Write};
 pub use interface::{Batch, KeyOps, Reply, ServerId, Store};
 pub use op::{Join, Op, Outcome, Waiting};
 pub use queue::{Now, Queue};

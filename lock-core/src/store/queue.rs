@@ -3,9 +3,10 @@
 use std::{collections::BTreeMap, ops::Bound, time::Duration};
 
 use super::{
-    ClientId, Join, Op, Outcome, Snapshot, Ticket, TicketId, Waiting, Wakeup, WakeupKind, micros,
+    ClientId, Join, Op, Outcome, QueueLimit, Snapshot, Ticket, TicketId, Waiting, Wakeup,
+    WakeupKind, micros,
 };
-use crate::{Token, limits};
+use crate::Token;
 
 /// Bounds on the store's time, in microseconds. Tickets expire by the earliest and get their
 /// deadlines from the latest, so that doubt about the time can only lengthen a lease.
@@ -47,7 +48,7 @@ pub struct Queue {
     unannounced_until: u64,
     /// An upper bound on the size of the tickets when stored.
     bytes: usize,
-    byte_limit: Option<usize>,
+    limit: QueueLimit,
 }
 
 /// One call of [`Queue::apply`].
@@ -122,16 +123,29 @@ impl Queue {
         self.capacity
     }
 
-    /// Rebuilds a stored queue that may grow to `byte_limit`. `apply` works out its holders.
+    /// Rebuilds a stored queue. `apply` works out its holders.
     pub(super) fn restore(
         last_token: u64,
         capacity: u32,
-        tickets: Vec<Ticket>,
-        byte_limit: usize,
+        tickets: impl Iterator<Item = Ticket>,
     ) -> Self {
-        let mut queue = Self { capacity, byte_limit: Some(byte_limit), ..Self::after(last_token) };
-        tickets.into_iter().for_each(|ticket| queue.insert(ticket));
+        let mut queue = Self { capacity, ..Self::after(last_token) };
+        tickets.for_each(|ticket| queue.insert(ticket));
         queue
+    }
+
+    pub(super) fn set_limit(&mut self, limit: QueueLimit) {
+        self.limit = limit;
+    }
+
+    /// What a restored queue tells `client`. It takes no time, as an expired ticket makes room only
+    /// once its removal is stored.
+    pub(super) fn into_wakeups(mut self, client: ClientId) -> Vec<Wakeup> {
+        let revoked = self.tickets().filter(|ticket| ticket.revoked);
+        let mut wakeups = revoked.map(|ticket| wakeup(WakeupKind::Revoked, ticket)).collect();
+        self.apply(client, &[], Now::exactly(0), &mut wakeups);
+        wakeups.extend(self.waiters().next().map(|next| wakeup(WakeupKind::Recheck, next)));
+        wakeups.into_iter().filter(|&(to, _)| to == client).map(|(_, wakeup)| wakeup).collect()
     }
 
     fn waiters(&self) -> impl Iterator<Item = &Ticket> {
@@ -242,9 +256,11 @@ impl Turn<'_> {
             }
         }
         let queue = &mut *self.queue;
-        if queue.tickets.len() >= limits::QUEUE_TICKETS
-            || queue.byte_limit.is_some_and(|most| queue.bytes + stored_size(&join.label) > most)
-        {
+        let is_full = match queue.limit {
+            QueueLimit::Tickets(most) => queue.tickets.len() >= most,
+            QueueLimit::Bytes(most) => queue.bytes + stored_size(&join.label) > most,
+        };
+        if is_full {
             return Outcome::Full;
         }
         let previous = Token::new(queue.last_token);

@@ -24,7 +24,7 @@ impl Default for Capabilities {
             leases: limits::SHORTEST_LEASE..=limits::LONGEST_LEASE,
             hand_over: true,
             exclusive_only: false,
-            queue_limit: QueueLimit::Tickets(limits::QUEUE_TICKETS),
+            queue_limit: QueueLimit::default(),
         }
     }
 }
@@ -49,6 +49,12 @@ pub enum QueueLimit {
     Tickets(usize),
     /// So many bytes, as stored.
     Bytes(usize),
+}
+
+impl Default for QueueLimit {
+    fn default() -> Self {
+        Self::Tickets(limits::QUEUE_TICKETS)
+    }
 }
 
 impl fmt::Display for QueueLimit {

@@ -6,12 +6,10 @@ use std::{
     time::Duration,
 };
 
-use serde::{Deserialize, Serialize};
-
 use crate::{KeyStatus, Mode, TicketStatus, Token};
 
 /// A ticket's id, chosen by its client. It prints and parses as 32 hexadecimal digits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TicketId(pub u64, pub u64);
 
 impl TicketId {
@@ -36,7 +34,7 @@ impl FromStr for TicketId {
 }
 
 /// A client's random id, by which wake-ups find it. It fits an `i64`, and prints in decimal.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ClientId(pub u64);
 
 impl fmt::Display for ClientId {
@@ -46,7 +44,7 @@ impl fmt::Display for ClientId {
 }
 
 /// A place in a key's queue. Times are microseconds on the store's clock.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Ticket {
     /// The id that its owner knows it by.

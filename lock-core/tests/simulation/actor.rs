@@ -1,6 +1,6 @@
 //! One task of a client, carrying out its actions.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use lock_core::{Error, Handle, Loss, Mode, Result, engine::Engine, prelude::*, store::micros};
@@ -10,8 +10,8 @@ use tokio::time::{sleep, timeout};
 use crate::{
     host::{Process, ms},
     monitor::Monitor,
-    schedule::{Action, Ask, End, LEASE, Limit, Share},
-    stores::Server,
+    schedule::{Action, Ask, End, Health, LEASE, Limit, Share},
+    server::{Server, WITHHELD},
 };
 
 pub const KEYS: [&str; 2] = ["lock", "semaphore"];
@@ -20,8 +20,7 @@ pub const KEYS: [&str; 2] = ["lock", "semaphore"];
 pub struct Actor {
     pub locks: Engine,
     pub process: Process,
-    /// Nothing goes wrong for a healthy client, whatever happens to the others.
-    pub healthy: bool,
+    pub health: Health,
     /// Whether its store has wake-ups.
     pub pushed: bool,
     pub server: Server,
@@ -30,10 +29,11 @@ pub struct Actor {
 
 impl Actor {
     pub async fn run(self, actions: Vec<Action>) {
-        for Action { after, ask, cancel_after } in actions {
+        for Action { after, ask, lease, cancel_after } in actions {
             sleep(ms(after)).await;
-            let patience = cancel_after.map_or(ms(3_600_000), ms);
-            if let Ok(Err(error)) = timeout(patience, self.act(ask)).await {
+            let lease = if self.server.mixed_leases { lease } else { LEASE };
+            let limit = cancel_after.map_or(ms(3_600_000), ms);
+            if let Ok(Err(error)) = timeout(limit, self.act(ask, ms(lease))).await {
                 self.judge(&error);
             }
         }
@@ -43,16 +43,19 @@ impl Actor {
         match error {
             Error::Timeout { .. } => {}
             Error::Lost { loss: Loss::Revoked | Loss::Expired | Loss::StaleHandle, .. } => {}
-            Error::Store { .. } | Error::Lost { .. } if !self.healthy => {}
+            Error::Store { .. } if self.health < Health::Healthy => {}
+            Error::Lost { .. } if self.health < Health::KeepsLocks => {}
+            Error::Lost { loss: Loss::Removed, .. } if self.server.has_forgotten() => {}
+            Error::Store { source, .. } if source.to_string() == WITHHELD => {}
             _ => panic!("expiry and honest errors: this client must not get {error:?}"),
         }
     }
 
-    async fn act(&self, ask: Ask) -> Result<()> {
+    async fn act(&self, ask: Ask, lease: Duration) -> Result<()> {
         match ask {
             Ask::Revoke => self.locks.revoke_holders(KEYS[0]).await.map(drop),
             Ask::Named { name, hold } => {
-                let request = Request::new(KEYS[0]).lease(ms(LEASE)).name(name.to_string());
+                let request = Request::new(KEYS[0]).lease(lease).name(name.to_string());
                 let handle = self.locks.lock_detached(request, ms(LEASE)).await?;
                 let tickets = self.server.tickets(KEYS[0]);
                 if let Some(ticket) = tickets.iter().find(|ticket| ticket.token == handle.token()) {
@@ -73,9 +76,8 @@ impl Actor {
                     Some(Limit::MinHold(min_hold)) => request.min_hold(ms(min_hold)),
                     None => request,
                 };
-                let request =
-                    request.lease(ms(LEASE)).timeout(timeout.map_or(std::time::Duration::MAX, ms));
-                let guard = self.hold(self.acquire(&request).await?, hold).await?;
+                let request = request.lease(lease).timeout(timeout.map_or(Duration::MAX, ms));
+                let guard = self.hold(self.acquire(&request, lease).await?, hold).await?;
                 match end {
                     End::Drop => Ok(()),
                     End::Release => guard.release().await,
@@ -87,10 +89,11 @@ impl Actor {
         }
     }
 
-    async fn acquire(&self, request: &Request) -> Result<Arc<Guard>> {
+    async fn acquire(&self, request: &Request, lease: Duration) -> Result<Arc<Guard>> {
         let (key, mode) = (request.key(), request.get_mode());
         let (ahead, writes, asked) =
             (self.server.tickets(key), self.server.writes(), self.server.now());
+        let was_withheld = self.server.withholds();
         let tag = format!("#{}", self.monitor.lock().next_request());
         let granted = tokio::select! {
             biased;
@@ -98,7 +101,11 @@ impl Actor {
             () = self.overlooked(key, &tag) => panic!("expiry: {tag} was first, and not granted"),
         };
         let was_free = ahead.is_empty() && self.server.writes() == writes;
-        let refused = matches!(granted, Err(Error::Timeout { .. })) && self.healthy;
+        let refused =
+            matches!(granted, Err(Error::Timeout { .. })) && self.health == Health::Healthy;
+        let withheld = was_withheld && self.server.withholds();
+        assert!(!(refused && withheld), "honest errors: a withheld grant was reported as busy");
+        assert!(!(granted.is_ok() && withheld), "a grant was made while the store withheld it");
         assert!(!(refused && was_free), "honest errors: a free key was reported busy");
 
         let guard = Arc::new(granted?);
@@ -108,12 +115,12 @@ impl Actor {
             live.map(|ticket| ticket.token).all(|earlier| earlier < token),
             "FIFO: {token} barged"
         );
-        let useful = request.get_expiry().is_some() || guard.valid_for() >= ms(LEASE / 4);
+        let useful = request.get_expiry().is_some() || guard.valid_for() >= lease / 4;
         assert!(useful, "a guard came with only {:?} left", guard.valid_for());
 
         let mut monitor = self.monitor.lock();
         monitor.granted(&guard, mode, &self.process, false);
-        if !request.get_min_hold().is_zero() {
+        if !request.get_min_hold().is_zero() && !self.server.forgot(token) {
             let tickets = self.server.tickets(key);
             let until = tickets.iter().find(|t| t.token == token).map_or(0, |t| t.kept_until);
             let until = self.server.surely_until(until);
@@ -129,14 +136,17 @@ impl Actor {
     /// Ends once a healthy client's ticket has been first in a store that pushes for longer than
     /// drift explains. Its next renewal would get it the grant, so nothing else shows such a delay.
     async fn overlooked(&self, key: &str, tag: &str) {
-        if !(self.healthy && self.pushed) {
+        if !(self.health == Health::Healthy && self.pushed) {
             return std::future::pending().await;
         }
         let mut looks = 0;
-        while looks < 6 {
+        // The longer the wait that it was told of, the more drift can add to it.
+        let longest = self.server.mixed_leases || self.server.will_forget;
+        while looks < 6 + if longest { self.server.longest_lease / 200 } else { 0 } {
             sleep(ms(10)).await;
             let tickets = self.server.tickets(key);
             let first = tickets.iter().find(|ticket| ticket.deadline > self.server.now());
+            let first = first.filter(|_| !self.server.withholds());
             looks =
                 if first.is_some_and(|first| first.label.ends_with(tag)) { looks + 1 } else { 0 };
         }

@@ -9,7 +9,10 @@ use std::{
 
 use lock_core::{BoxFuture, engine::Host};
 use parking_lot::Mutex;
-use tokio::{task::JoinHandle, time::Instant};
+use tokio::{
+    task::{AbortHandle, JoinHandle},
+    time::Instant,
+};
 
 pub fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
@@ -39,14 +42,18 @@ impl Process {
         &self,
         task: impl Future<Output = T> + Send + 'static,
     ) -> JoinHandle<T> {
+        tokio::spawn(self.pausable(task))
+    }
+
+    fn pausable<F: Future>(&self, task: F) -> impl Future<Output = F::Output> + use<F> {
         let (inner, mut task) = (self.inner.clone(), Box::pin(task));
-        tokio::spawn(poll_fn(move |cx| {
+        poll_fn(move |cx| {
             if let Some(wakers) = &mut inner.lock().paused {
                 wakers.push(cx.waker().clone());
                 return Poll::Pending;
             }
             task.as_mut().poll(cx)
-        }))
+        })
     }
 
     pub fn is(&self, other: &Self) -> bool {
@@ -86,5 +93,37 @@ impl Host for Process {
 
     fn random(&self) -> u64 {
         self.inner.lock().random.u64(..)
+    }
+}
+
+/// The runtime that a client was made on. It stops with its process, and also by itself.
+#[derive(Clone)]
+pub struct Runtime {
+    process: Process,
+    pub thread: Process,
+    tasks: Arc<Mutex<Vec<AbortHandle>>>,
+}
+
+impl Runtime {
+    pub fn of(process: &Process) -> Self {
+        Self { process: process.clone(), thread: Process::new(1.0, 0), tasks: Arc::default() }
+    }
+
+    pub fn shut_down(&self) {
+        self.tasks.lock().iter().for_each(AbortHandle::abort);
+    }
+}
+
+impl Host for Runtime {
+    fn now(&self) -> Duration {
+        self.process.now()
+    }
+
+    fn spawn(&self, task: BoxFuture<'static, ()>) {
+        self.tasks.lock().push(self.process.run(self.thread.pausable(task)).abort_handle());
+    }
+
+    fn random(&self) -> u64 {
+        self.process.random()
     }
 }

@@ -3,11 +3,13 @@
 //! `FAIRLOCK_SCHEDULES` sets how many schedules each test runs, and `FAIRLOCK_SEED` which ones.
 
 mod actor;
+mod batch_store;
+mod cas_store;
 mod host;
 mod monitor;
 mod network;
 mod schedule;
-mod stores;
+mod server;
 mod world;
 
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -43,4 +45,9 @@ fn batch_store() {
 #[test]
 fn compare_and_set_store() {
     simulate(StoreKind::CompareAndSet);
+}
+
+#[test]
+fn in_place_store() {
+    simulate(StoreKind::InPlace);
 }

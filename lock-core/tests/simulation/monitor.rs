@@ -11,7 +11,7 @@ use std::{
 
 use lock_core::{BoxFuture, Guard, Mode, Token, store::micros};
 
-use crate::{host::Process, stores::Server};
+use crate::{host::Process, server::Server};
 
 pub struct Monitor {
     server: Server,
@@ -131,9 +131,7 @@ impl Monitor {
         assert!(!(told && guard.is_held()), "a guard is held again after lost() fired");
 
         let left = process.really(guard.valid_for());
-        let tickets = self.server.tickets(guard.key());
-        let deadline =
-            tickets.iter().find(|ticket| ticket.token == guard.token()).map(|t| t.deadline);
+        let deadline = self.server.promised_until(guard.key(), guard.token());
         let promised = self.server.now() + micros(left);
         assert!(
             left.is_zero() || deadline >= Some(promised),

@@ -16,6 +16,8 @@ pub struct Link {
     pub lossiness: u8,
     pub calm: Instant,
     pub partition: Option<Range<Instant>>,
+    /// The first message from then on is lost.
+    pub one_loss: Arc<Mutex<Option<Instant>>>,
     pub random: Arc<Mutex<fastrand::Rng>>,
 }
 
@@ -24,9 +26,16 @@ impl Link {
         Instant::now() < self.calm && self.random.lock().u8(..100) < self.lossiness
     }
 
+    /// Whether the next message has no way through.
+    pub fn is_cut(&self) -> bool {
+        let now = Instant::now();
+        self.partition.as_ref().is_some_and(|partition| partition.contains(&now))
+            || self.one_loss.lock().take_if(|at| *at <= now).is_some()
+    }
+
     /// When each copy of a message arrives. There may be none, or two.
     fn arrivals(&self) -> Vec<Duration> {
-        if self.partition.as_ref().is_some_and(|partition| partition.contains(&Instant::now())) {
+        if self.is_cut() {
             return Vec::new();
         }
         let unlucky = self.is_unlucky();
@@ -56,6 +65,10 @@ impl Link {
         &self,
         serve: impl Fn() -> T + Clone + Send + 'static,
     ) -> Result<T, StoreError> {
+        // Some calls have to connect first, and their runtime may stop meanwhile.
+        if self.random.lock().u8(..8) == 0 {
+            sleep(ms(1)).await;
+        }
         let ((answer, mut answers), link) = (mpsc::unbounded_channel(), self.clone());
         self.send(move || {
             let (answer, reply) = (answer.clone(), serve());

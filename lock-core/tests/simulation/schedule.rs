@@ -2,7 +2,9 @@
 
 use proptest::{collection::vec, option::weighted, prelude::*};
 
+/// The shortest lease, and the only one in half of the schedules.
 pub const LEASE: u64 = 200;
+const LONG_LEASE: u64 = 8 * LEASE;
 /// Faults start before this, and the network is calm after it.
 pub const CALM: u64 = 1000;
 
@@ -10,6 +12,7 @@ pub const CALM: u64 = 1000;
 pub enum StoreKind {
     Batch,
     CompareAndSet,
+    InPlace,
 }
 
 #[derive(Clone, Debug)]
@@ -17,8 +20,36 @@ pub struct Schedule {
     /// Decides each message's fate.
     pub seed: u64,
     pub clients: Vec<ClientPlan>,
-    /// When the batch store crashes, and forgets what was not durable.
-    pub store_crash: Option<u64>,
+    pub mixed_leases: bool,
+    /// What happens to the batch store, and when.
+    pub restart: Option<(u64, Restart)>,
+    pub features: Features,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Restart {
+    /// It forgets what was not durable.
+    Crash,
+    /// It forgets everything, and withholds grants for the longest lease.
+    Empty,
+}
+
+/// What the store offers beyond the least.
+#[derive(Clone, Copy, Debug)]
+pub struct Features {
+    /// Whether clients remove what is unused. Otherwise records vanish by themselves.
+    pub tidied: bool,
+    /// Of the batch store, a server for each key; of the other, many keys in one call.
+    pub many: bool,
+    /// Whether the compare-and-set store has a watch.
+    pub watch: bool,
+}
+
+impl Schedule {
+    /// The longest that the store accepts.
+    pub fn longest_lease(&self) -> u64 {
+        if self.mixed_leases { LONG_LEASE } else { 3 * LEASE }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -27,6 +58,8 @@ pub struct ClientPlan {
     pub drift: f64,
     /// The share of its messages that meet a fault, in percent.
     pub lossiness: u8,
+    /// Whether its requests go on the caller's runtime.
+    pub callers_lane: bool,
     pub trouble: Option<(u64, Trouble)>,
     pub tasks: Vec<Vec<Action>>,
 }
@@ -36,12 +69,29 @@ pub enum Trouble {
     Pause(u64),
     Partition(u64),
     Crash,
+    /// The runtime that it was made on is blocked. Its callers are on another.
+    Blocked(u64),
+    /// That runtime shuts down.
+    RuntimeGone,
+    /// One message is lost, and nothing else.
+    OneLoss,
+}
+
+/// What a client can count on, whatever happens to the others.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum Health {
+    Troubled,
+    /// A call may fail, but no lock is lost and no ticket left behind.
+    KeepsLocks,
+    Healthy,
 }
 
 #[derive(Clone, Debug)]
 pub struct Action {
     pub after: u64,
     pub ask: Ask,
+    /// Its lease, in a schedule that mixes them.
+    pub lease: u64,
     /// The whole action is dropped at whatever await it has reached by then.
     pub cancel_after: Option<u64>,
 }
@@ -76,8 +126,15 @@ pub enum End {
 }
 
 impl ClientPlan {
-    pub fn is_healthy(&self) -> bool {
-        self.lossiness == 0 && self.trouble.is_none()
+    pub fn health(&self) -> Health {
+        match self.trouble {
+            _ if self.lossiness > 0 => Health::Troubled,
+            Some((_, Trouble::Pause(_) | Trouble::Partition(_) | Trouble::Crash)) => {
+                Health::Troubled
+            }
+            Some(_) => Health::KeepsLocks,
+            None => Health::Healthy,
+        }
     }
 
     /// Whether it can leave a ticket behind on purpose.
@@ -112,31 +169,46 @@ fn action() -> impl Strategy<Value = Action> {
     );
     let named = (0..2u8, time()).prop_map(|(name, hold)| Ask::Named { name, hold });
     let ask = prop_oneof![14 => lock, 3 => named, 1 => Just(Ask::Revoke)];
-    (time(), ask, weighted(0.25, time())).prop_map(|(after, ask, cancel_after)| Action {
-        after,
-        ask,
-        cancel_after,
-    })
+    // Some come so late that their key may have been tidied away.
+    let after = prop_oneof![15 => time(), 1 => 3 * LEASE..5 * LEASE];
+    let lease = prop_oneof![2 => Just(LEASE), 1 => LEASE..LONG_LEASE, 1 => Just(LONG_LEASE)];
+    (after, ask, lease, weighted(0.25, time()))
+        .prop_map(|(after, ask, lease, cancel_after)| Action { after, ask, lease, cancel_after })
 }
 
 pub fn any() -> impl Strategy<Value = Schedule> {
     let trouble = prop_oneof![
-        (1..LEASE * 2).prop_map(Trouble::Pause),
-        (1..LEASE * 2).prop_map(Trouble::Partition),
-        Just(Trouble::Crash),
+        2 => (1..LEASE * 2).prop_map(Trouble::Pause),
+        2 => (1..LEASE * 2).prop_map(Trouble::Partition),
+        2 => Just(Trouble::Crash),
+        2 => (1..LEASE * 4).prop_map(Trouble::Blocked),
+        1 => Just(Trouble::RuntimeGone),
+        1 => Just(Trouble::OneLoss),
     ];
     let client = (
         -1.0..=1.0,
         prop_oneof![Just(0u8), 1..60u8],
-        weighted(0.4, (0..CALM / 2, trouble)),
+        proptest::bool::weighted(0.7),
+        weighted(0.6, (prop_oneof![time(), 0..CALM / 2], trouble)),
         vec(vec(action(), 1..4), 1..4),
     );
-    let client = client.prop_map(|(drift, lossiness, trouble, tasks)| ClientPlan {
+    let client = client.prop_map(|(drift, lossiness, callers_lane, trouble, tasks)| ClientPlan {
         drift,
         lossiness,
+        callers_lane,
         trouble,
         tasks,
     });
-    (proptest::num::u64::ANY, vec(client, 2..4), weighted(0.2, 0..CALM / 2))
-        .prop_map(|(seed, clients, store_crash)| Schedule { seed, clients, store_crash })
+    let restart = (0..CALM / 2, prop_oneof![Just(Restart::Crash), Just(Restart::Empty)]);
+    let coin = proptest::bool::ANY;
+    let features = [coin; 3].prop_map(|[tidied, many, watch]| Features { tidied, many, watch });
+    (proptest::num::u64::ANY, vec(client, 2..4), coin, weighted(0.4, restart), features).prop_map(
+        |(seed, clients, mixed_leases, restart, features)| Schedule {
+            seed,
+            clients,
+            mixed_leases,
+            restart,
+            features,
+        },
+    )
 }

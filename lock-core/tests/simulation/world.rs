@@ -18,15 +18,16 @@ use tokio::{
 
 use crate::{
     actor::{Actor, KEYS},
-    host::{Process, ms},
+    batch_store::BatchStore,
+    host::{Process, Runtime, ms},
     monitor::Monitor,
     network::Link,
-    schedule::{CALM, ClientPlan, LEASE, Schedule, StoreKind, Trouble},
-    stores::{BatchStore, Node, Server},
+    schedule::{CALM, ClientPlan, Health, LEASE, Schedule, StoreKind, Trouble},
+    server::{Connection, Server},
 };
 
-/// Far longer than all the holds and leases of a schedule, one after another.
-const DRAINED: u64 = 300 * LEASE;
+/// In the store's longest leases: far longer than all the holds of a schedule, one after another.
+const DRAINED: u64 = 100;
 /// Above the longest that a client waits for a batch before it sends it again.
 const LONGEST_TIMEOUT: u64 = 8000;
 
@@ -34,40 +35,50 @@ const LONGEST_TIMEOUT: u64 = 8000;
 pub fn play(kind: StoreKind, schedule: &Schedule) -> (u64, u64) {
     let runtime = Builder::new_current_thread().enable_time().start_paused(true).build();
     runtime.expect("a runtime").block_on(async {
-        let server = Server::new();
+        let restart = schedule.restart.filter(|_| kind == StoreKind::Batch);
+        let server = Server::new(schedule, restart.map(|(_, restart)| restart));
         let monitor = Arc::new(Mutex::new(Monitor::new(server.clone())));
         let mut random = fastrand::Rng::with_seed(schedule.seed);
-        let crash = schedule.store_crash.filter(|_| kind == StoreKind::Batch);
+        let mut connect = |plan| connect(kind, plan, &server, &monitor, random.fork());
         let clients = schedule.clients.iter().map(|plan| {
-            let actor = connect(kind, plan, &server, &monitor, random.fork());
-            live(actor, plan, crash.is_none())
+            let (actor, runtime) = connect(plan);
+            live(actor, runtime, plan, restart.is_none())
         });
-        let crash = async {
-            let Some(at) = crash else { return };
+        let restart = async {
+            let Some((at, restart)) = restart else { return };
             sleep(ms(at)).await;
-            server.crash();
+            server.restart(restart);
         };
-        let ended =
-            timeout(ms(DRAINED), async { tokio::join!(biased; join_all(clients), crash).0 }).await;
-        let crashed = ended.expect("once the faults stop, every request ends");
+        let (longest, all) = (server.longest_lease, join_all(clients));
+        let ended = timeout(ms(DRAINED * longest), async { tokio::join!(biased; all, restart).0 });
+        let crashed = ended.await.expect("once the faults stop, every request ends");
 
         // A late copy of a join can arrive two leases after the calm, and be kept for a few more.
-        sleep(ms(CALM + 8 * LEASE)).await;
+        sleep(ms(CALM + 5 * LEASE + longest)).await;
         for key in KEYS {
             let mut tickets = server.tickets(key);
             tickets.retain(|ticket| ticket.deadline > server.now());
             assert_eq!(tickets, [], "nothing accumulates: the store drains");
         }
+        if server.features.tidied {
+            let (drift, lossiness, callers_lane, trouble, tasks) = Default::default();
+            let plan = ClientPlan { drift, lossiness, callers_lane, trouble, tasks };
+            sleep(ms(2 * longest)).await;
+            let (last, _) = self::connect(kind, &plan, &server, &monitor, random.fork());
+            drop(last.locks.lock("another").await.expect("a free key is granted"));
+            sleep(ms(2 * LEASE)).await;
+            assert!(
+                !KEYS.iter().any(|key| server.stores(key)),
+                "nothing accumulates: it is tidied"
+            );
+        }
         for (process, tasks) in crashed.into_iter().flatten() {
             tasks.iter().for_each(JoinHandle::abort);
             process.resume();
         }
-        sleep(ms(4 * LEASE)).await;
-        assert_eq!(
-            Handle::current().metrics().num_alive_tasks(),
-            0,
-            "nothing accumulates: tasks end"
-        );
+        sleep(ms(LEASE + longest)).await;
+        let alive = Handle::current().metrics().num_alive_tasks();
+        assert_eq!(alive, 0, "nothing accumulates: tasks end");
         let monitor = monitor.lock();
         (monitor.grants, monitor.losses)
     })
@@ -79,65 +90,86 @@ fn connect(
     server: &Server,
     monitor: &Arc<Mutex<Monitor>>,
     mut random: fastrand::Rng,
-) -> Actor {
-    let most_drift = if kind == StoreKind::Batch { 0.05 } else { 0.019 };
-    let (process, now) =
-        (Process::new(1.0 + plan.drift * most_drift, random.u64(..)), Instant::now());
-    let partition = match plan.trouble {
-        Some((at, Trouble::Partition(lasting))) => Some(now + ms(at)..now + ms(at + lasting)),
-        _ => None,
+) -> (Actor, Runtime) {
+    let most_drift = match kind {
+        StoreKind::Batch => 0.05,
+        StoreKind::CompareAndSet => 0.019,
+        StoreKind::InPlace => 0.0,
     };
-    let random = Arc::new(Mutex::new(random));
-    let link = Link { lossiness: plan.lossiness, calm: now + ms(CALM), partition, random };
+    let process = Process::new(1.0 + plan.drift * most_drift, random.u64(..));
+    let (runtime, now) = (Runtime::of(&process), Instant::now());
+    let (partition, one_loss) = match plan.trouble {
+        Some((at, Trouble::Partition(lasting))) => {
+            (Some(now + ms(at)..now + ms(at + lasting)), None)
+        }
+        Some((at, Trouble::OneLoss)) => (None, Some(now + ms(at))),
+        _ => (None, None),
+    };
+    let (random, one_loss) = (Arc::new(Mutex::new(random)), Arc::new(Mutex::new(one_loss)));
+    let link =
+        Link { lossiness: plan.lossiness, calm: now + ms(CALM), partition, one_loss, random };
     let (host, server) = (Arc::new(process.clone()), server.clone());
-    let setup = match kind {
-        StoreKind::Batch => {
-            Setup::new(BatchStore { server: server.clone(), link, process: process.clone() })
+    let way =
+        || Connection { server: server.clone(), link: link.clone(), process: process.clone() };
+    let setup = match (kind, plan.callers_lane) {
+        (StoreKind::Batch, false) => Setup::new(BatchStore::Remote(way())),
+        (StoreKind::Batch, true) => Setup::new(BatchStore::Remote(way()))
+            .callers_lane(BatchStore::Remote(way()), runtime.clone()),
+        (StoreKind::CompareAndSet, false) => Setup::new(Cas::on(way(), host.clone())),
+        (StoreKind::CompareAndSet, true) => {
+            let background = Cas::on(way(), host.clone());
+            let callers = background.beside(way());
+            Setup::new(background).callers_lane(callers, runtime.clone())
         }
-        StoreKind::CompareAndSet => {
-            Setup::new(Cas::on(Node { server: server.clone(), link: Some(link) }, host.clone()))
+        (StoreKind::InPlace, _) => {
+            Setup::in_place(BatchStore::InPlace(way()), Arc::new(runtime.clone()))
         }
     };
-    let locks = Engine::new(setup.host(host));
-    let (healthy, pushed) = (plan.is_healthy(), kind == StoreKind::Batch);
-    Actor { locks, process, healthy, pushed, server, monitor: monitor.clone() }
+    let (locks, health) = (Engine::new(setup.host(host)), plan.health());
+    let pushed = kind != StoreKind::CompareAndSet;
+    (Actor { locks, process, health, pushed, server, monitor: monitor.clone() }, runtime)
 }
 
 /// Runs one client to its end, or gives back its process and tasks if it crashed.
 async fn live(
     actor: Actor,
+    runtime: Runtime,
     plan: &ClientPlan,
     store_keeps_leaves: bool,
 ) -> Option<(Process, Vec<JoinHandle<()>>)> {
     let start = |actions: &Vec<_>| actor.process.run(actor.clone().run(actions.clone()));
     let tasks: Vec<_> = plan.tasks.iter().map(start).collect();
-    if let Some((at, trouble @ (Trouble::Pause(_) | Trouble::Crash))) = plan.trouble {
+    if let Some((at, trouble)) = plan.trouble {
         sleep(ms(at)).await;
-        actor.process.pause();
-        let Trouble::Pause(lasting) = trouble else { return Some((actor.process, tasks)) };
-        let guards = actor.monitor.lock().guards_of(&actor.process);
-        let outlasted = guards
-            .into_iter()
-            .filter(|guard| actor.process.really(guard.valid_for()) < ms(lasting));
-        let outlasted: Vec<_> = outlasted.map(|guard| Arc::downgrade(&guard)).collect();
-        sleep(ms(lasting)).await;
-        actor.process.resume();
-        sleep(ms(1)).await;
-        let revived =
-            outlasted.iter().filter_map(|guard| guard.upgrade()).any(|guard| guard.is_held());
-        assert!(!revived, "a guard whose time passed in a pause is lost for good");
+        match trouble {
+            Trouble::Crash => {
+                actor.process.pause();
+                return Some((actor.process, tasks));
+            }
+            Trouble::Pause(lasting) => pause(&actor, lasting).await,
+            Trouble::Blocked(lasting) => {
+                runtime.thread.pause();
+                sleep(ms(lasting)).await;
+                runtime.thread.resume();
+            }
+            Trouble::RuntimeGone => runtime.shut_down(),
+            Trouble::Partition(_) | Trouble::OneLoss => {}
+        }
     }
     for ended in join_all(tasks).await {
         ended.unwrap_or_else(|error| resume_unwind(error.into_panic()));
     }
-    if actor.healthy && store_keeps_leaves && !plan.may_keep() {
-        sleep(ms(LEASE / 2)).await;
+    if actor.health >= Health::KeepsLocks && store_keeps_leaves && !plan.may_keep() {
+        // A leave may have to wait for one batch to time out.
+        let delay =
+            if actor.health == Health::Healthy { 0 } else { actor.server.longest_lease / 2 };
+        sleep(ms(LEASE / 2 + delay)).await;
         let own = |ticket: &lock_core::store::Ticket| ticket.client == actor.locks.client();
         let tickets = KEYS.iter().flat_map(|key| actor.server.tickets(key)).filter(own);
         let left: Vec<_> = tickets.filter(|ticket| ticket.deadline > actor.server.now()).collect();
         assert!(left.is_empty(), "drop cleans up: {left:?} stayed");
     }
-    if !actor.healthy {
+    if actor.health < Health::Healthy {
         sleep(ms(CALM + LONGEST_TIMEOUT)).await;
         let request = Request::new(KEYS[0]).lease(ms(LEASE));
         let recovered = actor.locks.lock(request).await;
@@ -148,4 +180,17 @@ async fn live(
         );
     }
     None
+}
+
+async fn pause(actor: &Actor, lasting: u64) {
+    actor.process.pause();
+    let guards = actor.monitor.lock().guards_of(&actor.process);
+    let outlasted =
+        guards.into_iter().filter(|guard| actor.process.really(guard.valid_for()) < ms(lasting));
+    let outlasted: Vec<_> = outlasted.map(|guard| Arc::downgrade(&guard)).collect();
+    sleep(ms(lasting)).await;
+    actor.process.resume();
+    sleep(ms(1)).await;
+    let revived = outlasted.iter().filter_map(|guard| guard.upgrade()).any(|guard| guard.is_held());
+    assert!(!revived, "a guard whose time passed in a pause is lost for good");
 }

@@ -9,31 +9,35 @@ use super::{Driver, Query, Ready, Sender, Shared, Snapshots, catch_panic, tasks}
 use crate::{
     BoxFuture, StoreError,
     engine::{client::Event, context::Priority, time::Time},
-    host::{Background, Host},
+    host::Host,
     store::{Store, Wakeups},
 };
 
 /// A poll is answered at once, so without a pause its loop would never yield.
 const SHORTEST_POLL_PAUSE: Duration = Duration::from_millis(1);
-/// How late the timer may be before the standby steps in: the tenth of the shortest lease in which
-/// `lost()` has to fire.
-const LATE: Duration = Duration::from_millis(10);
+/// How late the timer may be before the standby steps in: half of the tenth of the shortest lease
+/// in which `lost()` has to fire.
+const LATE: Duration = Duration::from_millis(5);
 
 struct InPlace;
 
-pub(in crate::engine) fn start(store: Arc<dyn Store>, host: Arc<dyn Host>) -> Arc<Driver> {
+pub(in crate::engine) fn start(
+    store: Arc<dyn Store>,
+    host: Arc<dyn Host>,
+    background: &dyn Host,
+) -> Arc<Driver> {
     let mut tuning = store.tuning();
     let (shortest, longest) = tuning.poll_pauses.into_inner();
     tuning.poll_pauses = shortest.max(SHORTEST_POLL_PAUSE)..=longest;
     let driver = Arc::new(Driver::new(store.clone(), tuning, host, Arc::new(InPlace)));
     tasks::start(&driver);
-    tasks::spawn(&driver, &Background, standby_timer(driver.clone()));
+    tasks::spawn(&driver, background, standby_timer(driver.clone()));
 
     // The first poll subscribes, so that no wake-up is missed. After it the future is only kept.
     let (client, wakeups) = (driver.client_id, Wakeups::new(&driver));
     let mut listening = Box::pin(async move { drop(store.listen(client, &wakeups).await) });
     if listening.as_mut().now_or_never().is_none() {
-        tasks::spawn(&driver, &Background, listening);
+        tasks::spawn(&driver, background, listening);
     }
     driver
 }

@@ -1,9 +1,11 @@
 //! What a compare-and-set database supplies.
 
-use std::time::Duration;
+use std::{fmt::Debug, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use futures_util::{future::join_all, stream::BoxStream};
 
+use super::Changes;
 use crate::{
     StoreError,
     store::{Capabilities, Tuning},
@@ -11,9 +13,17 @@ use crate::{
 
 /// A database that keeps one versioned value for each key. [`Cas`](super::Cas) makes it a
 /// [`Store`](crate::store::Store).
+///
+/// Only [`read`](Self::read), [`swap`](Self::swap) and [`scan`](Self::scan) are needed.
 #[async_trait]
 pub trait CasStore: Send + Sync + 'static {
-    /// Changes what [`Cas`](super::Cas) tells the engine, for example to narrow the range of leases.
+    /// What a write's condition names: [`Write::unique`], or something that the server chooses,
+    /// such as an ETag. No two writes of a key may get the same one, even if the key was removed in
+    /// between or their states are equal.
+    type Version: Clone + Debug + Send + Sync + 'static;
+
+    /// Changes what [`Cas`](super::Cas) tells the engine: for example the range of leases, the size
+    /// of a record as [`queue_limit`](Capabilities::queue_limit), or the pace of polling.
     fn adjust(&self, _capabilities: &mut Capabilities, _tuning: &mut Tuning) {}
 
     /// How far apart the clocks that [`read`](Self::read) reports may be, if there are several.
@@ -24,50 +34,115 @@ pub trait CasStore: Send + Sync + 'static {
 
     /// Reads a key's record and the store's time, also when there is no record. It must show every
     /// acknowledged write, and no write that could still be undone.
-    async fn read(&self, key: &str) -> Result<Read, StoreError>;
+    async fn read(&self, key: &str) -> Result<Read<Self::Version>, StoreError>;
 
-    /// Replaces the record, or with `None` removes it, if and only if its version is `expected`.
-    /// An `expected` of `None` means that there is no record.
+    /// Stores a record, if and only if the key's version is the expected one.
     ///
     /// The step must be atomic, and durable before it returns [`Swap::Applied`]. If the outcome is
-    /// unknown, return an error. A database with time-to-live may drop the new record after
-    /// `keep_for`, and then needs no [`tidy_every`](Tuning::tidy_every).
-    async fn compare_and_set(
-        &self,
-        key: &str,
-        expected: Option<i64>,
-        new: Option<&Record>,
-        keep_for: Duration,
-    ) -> Result<Swap, StoreError>;
+    /// unknown, return an error. A success that is reported as a refusal costs only time.
+    async fn swap(&self, write: &Write<Self::Version>) -> Result<Swap<Self::Version>, StoreError>;
 
     /// Reads the record of every key that starts with `prefix`, in any order.
-    async fn scan(&self, prefix: &str) -> Result<Vec<(String, Read)>, StoreError>;
+    fn scan<'a>(&'a self, prefix: &'a str) -> Scan<'a, Self::Version>;
+
+    /// Removes a record that is no longer needed, if and only if its version is `expected`.
+    ///
+    /// A database that cannot make a delete conditional must not delete, as that could remove a
+    /// live lock. It leaves this out, sets [`tidy_every`](Tuning::tidy_every) to `None`, and has
+    /// records dropped no sooner than [`Write::keep_for`], by a time-to-live or a lifecycle rule.
+    async fn remove(&self, _key: &str, _expected: &Self::Version) -> Result<(), StoreError> {
+        Err(StoreError::permanent("this backend cannot remove records, so it must not be tidied"))
+    }
+
+    /// The most keys in one call of [`read_many`](Self::read_many) or
+    /// [`swap_many`](Self::swap_many). At 1, neither is called.
+    fn keys_per_call(&self) -> usize {
+        1
+    }
+
+    /// [`read`](Self::read) for several keys in one round trip. Gives one result each, in order.
+    async fn read_many(&self, keys: &[Arc<str>]) -> Vec<Result<Read<Self::Version>, StoreError>> {
+        join_all(keys.iter().map(|key| self.read(key))).await
+    }
+
+    /// [`swap`](Self::swap) for several keys in one round trip. Gives one result each, in order.
+    /// Each write stands or falls by itself.
+    async fn swap_many(
+        &self,
+        writes: &[Write<Self::Version>],
+    ) -> Vec<Result<Swap<Self::Version>, StoreError>> {
+        join_all(writes.iter().map(|write| self.swap(write))).await
+    }
+
+    /// Subscribes to the writes of every key, calls [`Changes::ready`], and reports them until the
+    /// channel fails or falls silent. It is called when a ticket first has to wait, and again after
+    /// each error. `Ok` means that this database has no watch, and waiters poll.
+    async fn watch(&self, _changes: &Changes<'_>) -> Result<(), StoreError> {
+        Ok(())
+    }
 }
+
+/// Keys with their records, as they arrive.
+pub type Scan<'a, V> = BoxStream<'a, Result<(String, Read<V>), StoreError>>;
 
 /// What is stored for a key.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Record {
-    /// Different for each write, and in no order.
-    pub version: i64,
-    /// The queue, never empty. It starts with its own format version.
+#[non_exhaustive]
+pub struct Record<V> {
+    /// The version of the write that stored it.
+    pub version: V,
+    /// That write's [`state`](Write::state).
     pub state: Vec<u8>,
+}
+
+impl<V> Record<V> {
+    /// A record as it was read.
+    pub fn new(version: V, state: Vec<u8>) -> Self {
+        Self { version, state }
+    }
 }
 
 /// A key's record, and when it was read.
 #[derive(Clone, Debug)]
-pub struct Read {
+#[non_exhaustive]
+pub struct Read<V> {
     /// The store's time, in microseconds since 1970.
     pub now: u64,
     /// The record, if there is one.
-    pub record: Option<Record>,
+    pub record: Option<Record<V>>,
 }
 
-/// The outcome of a compare-and-set.
+impl<V> Read<V> {
+    /// What a read found at the store's time `now`.
+    pub fn new(now: u64, record: Option<Record<V>>) -> Self {
+        Self { now, record }
+    }
+}
+
+/// A record to store, and the condition for it.
 #[derive(Clone, Debug)]
-pub enum Swap {
-    /// The record was replaced.
-    Applied,
+#[non_exhaustive]
+pub struct Write<V> {
+    /// The key.
+    pub key: Arc<str>,
+    /// The version that the key must have, or `None` if it must have no record.
+    pub expected: Option<V>,
+    /// The queue, in a form that is private to fairlock. It is never empty.
+    pub state: Vec<u8>,
+    /// A random number for this write, which can serve as its version. Where the server's version
+    /// is a hash of the contents, store this beside the state to make each one differ.
+    pub unique: i64,
+    /// For how long the record is needed, unless it is written again.
+    pub keep_for: Duration,
+}
+
+/// The outcome of a [`Write`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Swap<V> {
+    /// The record was stored, and has this version.
+    Applied(V),
     /// The version was another. Giving the record that was found, if the database returns it,
     /// saves a read.
-    Refused(Option<Record>),
+    Refused(Option<Record<V>>),
 }

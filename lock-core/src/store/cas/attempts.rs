@@ -10,22 +10,27 @@ use std::{sync::Arc, time::Duration};
 use parking_lot::Mutex;
 
 use super::{
-    Record,
-    memory::{Memory, Note},
+    cache::{Backoff, Cache, Note},
+    database::Record,
 };
 use crate::{StoreError, host::Host};
 
+/// The finest step of tokio's timers.
 const NARROWEST: Duration = Duration::from_millis(1);
+/// Fifty clients that each take a tenth of a second over a write just fit into this.
 const WIDEST: Duration = Duration::from_secs(5);
 /// A write has met a crowd if it takes this long, plus the time of `SLOW_READS` reads. The reads
 /// allow for a store that is far away or overloaded.
 const SLOW: Duration = Duration::from_millis(200);
 const SLOW_READS: u32 = 16;
-/// How often a pausing client looks whether its turn has come.
+/// How often a pausing client looks whether its turn has come, which is what a pause can add to
+/// a hand-over.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
-/// What part of the window a holder uses. Shared holders must still fall out of step.
+/// What part of the window a holder uses: so little that it goes ahead of nearly all of a crowd,
+/// but not none, as shared holders must still fall out of step.
 const HOLDER_SHARE: u32 = 32;
-/// The time set aside for each waiting client's renewal, beyond the first few.
+/// The time set aside for each waiting client's renewal: a read and a write on a slow cluster. The
+/// first few clients get none, as they seldom collide and soon recover.
 const RENEWAL_SLOT: Duration = Duration::from_millis(60);
 const FEW_CLIENTS: u32 = 4;
 
@@ -36,37 +41,22 @@ pub(super) enum Priority {
     Holder,
     /// Waiters' renewals alone, in a queue of this many clients. Those that joined together renew
     /// together, so they spread out before they collide.
-    Upkeep(u32),
+    WaiterRenewal(u32),
     /// Anything else. In a crowd, joins stand back while the holder's renewal is overdue.
     Request { stands_back: bool },
 }
 
-/// What carries over when a call is cut short.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Backoff {
-    window: Duration,
-    /// When the present pause began, and how long it is.
-    pause: Option<(Duration, Duration)>,
-}
-
-impl Backoff {
-    /// The last call may have had far more patience than the next.
-    fn within(self, widest: Duration) -> Self {
-        let pause = self.pause.map(|(since, length)| (since, length.min(widest)));
-        Self { window: self.window.min(widest), pause }
-    }
-}
-
-fn widest(patience: Duration) -> Duration {
-    WIDEST.min(patience.saturating_add(patience / 4))
+/// A little over the timeout, so that the largest crowds can skip a whole batch.
+fn widest(timeout: Duration) -> Duration {
+    WIDEST.min(timeout.saturating_add(timeout / 4))
 }
 
 /// One call's attempts to write a key.
-pub(super) struct Contest<'a> {
-    memory: &'a Mutex<Memory>,
+pub(super) struct Attempts<'a, V> {
+    cache: &'a Mutex<Cache<V>>,
     host: &'a dyn Host,
     key: &'a Arc<str>,
-    patience: Duration,
+    timeout: Duration,
     /// When the engine stops waiting for this call.
     deadline: Duration,
     backoff: Backoff,
@@ -75,24 +65,27 @@ pub(super) struct Contest<'a> {
     writing_since: Option<Duration>,
 }
 
-impl<'a> Contest<'a> {
+impl<'a, V> Attempts<'a, V> {
     /// Carries on from the key's last call. Also gives the record that it left, if any.
-    pub fn enter(
-        memory: &'a Mutex<Memory>,
+    pub fn resume(
+        cache: &'a Mutex<Cache<V>>,
         host: &'a dyn Host,
         key: &'a Arc<str>,
-        patience: Duration,
-    ) -> (Self, Option<Record>) {
+        timeout: Duration,
+    ) -> (Self, Option<Record<V>>) {
         let now = host.now();
-        let (record, backoff) = match memory.lock().take(key) {
+        let (record, backoff) = match cache.lock().take(key) {
             Some(Note::Saw(record)) => (Some(record), Backoff::default()),
             Some(Note::Crowded { at, backoff }) if now < at + WIDEST => {
-                (None, backoff.within(widest(patience)))
+                // The last call may have had a far longer timeout.
+                let widest = widest(timeout);
+                let pause = backoff.pause.map(|(since, length)| (since, length.min(widest)));
+                (None, Backoff { window: backoff.window.min(widest), pause })
             }
             _ => (None, Backoff::default()),
         };
-        let (deadline, hurried, writing_since) = (now.saturating_add(patience), false, None);
-        (Self { memory, host, key, patience, deadline, backoff, hurried, writing_since }, record)
+        let (deadline, hurried, writing_since) = (now.saturating_add(timeout), false, None);
+        (Self { cache, host, key, timeout, deadline, backoff, hurried, writing_since }, record)
     }
 
     pub fn is_crowded(&self) -> bool {
@@ -100,13 +93,14 @@ impl<'a> Contest<'a> {
     }
 
     /// Called before each write. If it pauses it says so, and the key must then be read again.
-    pub async fn give_way(&mut self, priority: Priority) -> Result<bool, StoreError> {
-        if let Priority::Upkeep(clients) = priority
+    pub async fn pause(&mut self, priority: Priority) -> Result<bool, StoreError> {
+        if let Priority::WaiterRenewal(clients) = priority
             && clients > FEW_CLIENTS
             && !self.is_crowded()
         {
+            // The last quarter of the timeout is for the write itself.
             self.backoff.window =
-                (RENEWAL_SLOT * (clients - FEW_CLIENTS)).min(self.patience * 3 / 4);
+                (RENEWAL_SLOT * (clients - FEW_CLIENTS)).min(self.timeout * 3 / 4);
             self.start_pause();
         }
         let stands_back = matches!(priority, Priority::Request { stands_back: true })
@@ -119,7 +113,8 @@ impl<'a> Contest<'a> {
         let share = if matches!(priority, Priority::Holder) { HOLDER_SHARE } else { 1 };
         // A long pause is looked up from less often, as a crowd's reads load the store too.
         let rest = (since + length / share).saturating_sub(now).min(LOOK_EVERY.max(length / 8));
-        let rest = if stands_back { LOOK_EVERY * 4 } else { rest };
+        // One that stands back leaves the holder the time of two slow writes.
+        let rest = if stands_back { SLOW * 2 } else { rest };
         if rest < NARROWEST {
             (self.backoff.pause, self.writing_since) = (None, Some(now));
             return Ok(false);
@@ -132,7 +127,7 @@ impl<'a> Contest<'a> {
     }
 
     /// The write was refused.
-    pub fn lose(&mut self) {
+    pub fn refused(&mut self) {
         // A quick refusal met no crowd, and its record is fresher than any that a read would give.
         self.hurried = self.end_write() < 0.5 && !self.hurried;
         if !self.hurried {
@@ -141,10 +136,10 @@ impl<'a> Contest<'a> {
     }
 
     /// The call succeeded, and this is the key's record.
-    pub fn end(mut self, record: Option<Record>) {
+    pub fn end(mut self, record: Option<Record<V>>) {
         (self.backoff, self.writing_since) = (Backoff::default(), None);
         if let Some(record) = record {
-            self.memory.lock().keep(self.key, Note::Saw(record));
+            self.cache.lock().put(self.key, Note::Saw(record));
         }
     }
 
@@ -152,23 +147,25 @@ impl<'a> Contest<'a> {
     fn end_write(&mut self) -> f64 {
         let took = self.writing_since.take().map(|since| self.host.now().saturating_sub(since));
         let took = took.unwrap_or_default().min(WIDEST);
-        let read = self.memory.lock().reading.map(|read| read.received.saturating_sub(read.sent));
+        let read = self.cache.lock().reading.map(|read| read.received.saturating_sub(read.sent));
         let slowness = took.div_duration_f64(SLOW + read.unwrap_or_default() * SLOW_READS);
+        // Two writes must fit side by side. A slow one met more rivals, and needs more room still.
         let window = took.mul_f64(2.0 + slowness);
-        let widest = widest(self.patience);
+        let widest = widest(self.timeout);
+        // One quick write does not show that the crowd has gone, so the window at most halves.
         self.backoff.window = window.max(self.backoff.window / 2).max(NARROWEST).min(widest);
         slowness
     }
 
     fn start_pause(&mut self) {
-        let length = self.backoff.window.mul_f64(self.memory.lock().random.f64());
+        let length = self.backoff.window.mul_f64(self.cache.lock().random.f64());
         self.backoff.pause = Some((self.host.now(), length));
     }
 }
 
 /// A crowd also shows as writes that time out. The engine then calls again, and must not start
 /// from no back-off.
-impl Drop for Contest<'_> {
+impl<V> Drop for Attempts<'_, V> {
     fn drop(&mut self) {
         if self.writing_since.is_some() {
             self.end_write();
@@ -176,7 +173,7 @@ impl Drop for Contest<'_> {
         }
         if self.is_crowded() {
             let note = Note::Crowded { at: self.host.now(), backoff: self.backoff };
-            self.memory.lock().keep(self.key, note);
+            self.cache.lock().put(self.key, note);
         }
     }
 }

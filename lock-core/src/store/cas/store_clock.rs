@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Now, micros};
+use crate::store::{Now, micros};
 
 /// The store's clock may run faster or slower than ours by one part in this many.
 const DRIFT: u64 = 50;
@@ -16,7 +16,7 @@ pub(super) struct Reading {
 }
 
 impl Reading {
-    /// A reading is used only for this long, which bounds the doubt that drift adds.
+    /// A reading is used only for this long, which bounds the doubt that drift adds to 20 ms.
     const LIFETIME: Duration = Duration::from_secs(1);
 
     pub fn is_fresh(&self, now: Duration) -> bool {

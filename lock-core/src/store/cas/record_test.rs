@@ -3,11 +3,11 @@
 use super::*;
 use crate::{
     Mode,
-    store::{ClientId, Now, Op, Outcome, TicketId},
+    store::{Now, Op, Outcome},
 };
 
 const HOUR: Duration = Duration::from_secs(3600);
-const ROWS: &str = include_str!("../../../tests/formats/0.1.0/cassandra.cql");
+const ROWS: &str = include_str!("../../../../tests/formats/0.1.0/cassandra.cql");
 
 fn state(row: &str) -> Option<Vec<u8>> {
     hex::decode(row.split_once(", 0x")?.1.split_once(')')?.0).ok()

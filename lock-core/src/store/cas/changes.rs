@@ -1,0 +1,28 @@
+//! Wake-ups from a database's watch.
+
+use super::record;
+use crate::store::{ClientId, Wakeups};
+
+/// Where [`CasStore::watch`](super::CasStore::watch) reports writes.
+#[derive(Debug)]
+pub struct Changes<'a> {
+    pub(super) client: ClientId,
+    pub(super) wakeups: &'a Wakeups,
+}
+
+impl Changes<'_> {
+    /// Says that from now on the last write of every key will be reported. Waiters stop polling.
+    pub fn ready(&self) {
+        self.wakeups.ready();
+    }
+
+    /// Reports a record's state. It may be late or repeated, but a waiter takes its grant from it,
+    /// so it must be of a write that can no longer be undone.
+    pub fn written(&self, state: &[u8]) {
+        // Whoever uses a key that cannot be read gets the error from that.
+        let Ok(contents) = record::decode(Some(state)) else { return };
+        for wakeup in contents.queue.into_wakeups(self.client) {
+            self.wakeups.deliver(wakeup);
+        }
+    }
+}
