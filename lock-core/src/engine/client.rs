@@ -14,7 +14,7 @@ use foldhash::HashMap;
 use super::{
     context::{Address, Context, Effect, KeyId, Priority},
     key::{BATCH_OPS, Key, Phase},
-    ticket::{Action, Input, Origin, Plan, Ticket, address_in},
+    ticket::{Cause, Input, Origin, Plan, Ticket, address_in},
     time::{Time, Timers},
 };
 use crate::{
@@ -25,10 +25,12 @@ use crate::{
 
 /// The most timers in one step, which holds the driver's mutex for well under a millisecond.
 const STEP_TIMERS: usize = 1024;
+/// The room in a map of up to this many entries is not worth giving back.
+pub(super) const SMALL_MAP: usize = 1024;
 
 #[derive(Debug)]
 pub(super) enum Event {
-    Owner(Address, Action),
+    Owner(Address, Cause),
     /// A batch's replies, or its failure. One for a batch that has timed out is ignored.
     Reply(BatchId, Result<Vec<Reply>, StoreError>),
     Wakeup(Wakeup),
@@ -72,10 +74,11 @@ struct Entry {
 /// Tells which server a key is on.
 pub(super) type Router = Box<dyn Fn(&str) -> ServerId + Send>;
 
+#[derive(Default)]
 pub(super) struct Client {
     id: ClientId,
     cx: Context,
-    router: Router,
+    router: Option<Router>,
     /// The last id of a key or batch. It starts at random, as ticket ids are made from it.
     serial: u64,
     keys: HashMap<KeyId, Box<Entry>>,
@@ -91,23 +94,10 @@ pub(super) struct Client {
 
 impl Client {
     pub fn new(id: ClientId, random: u64, cx: Context, router: Router) -> Self {
-        Self {
-            id,
-            cx,
-            router,
-            serial: random,
-            keys: HashMap::default(),
-            key_ids: HashMap::default(),
-            named: BTreeSet::new(),
-            keys_with_leaves: 0,
-            servers: BTreeMap::new(),
-            batches: BTreeMap::new(),
-            timers: Timers::default(),
-            closed: false,
-        }
+        Self { id, cx, router: Some(router), serial: random, ..Self::default() }
     }
 
-    /// Asks for a ticket, which is the caller's until it sends [`Action::Drop`].
+    /// Asks for a ticket, which is the caller's until it sends [`Cause::Drop`].
     pub fn join(&mut self, key: &Arc<str>, plan: Plan, now: Time) -> Result<Address> {
         let (origin, id) = (plan.origin, self.open_key(key, now)?);
         let address = self.update(id, |key, cx| key.join(plan, cx)).ok_or(Error::Closed)?;
@@ -117,7 +107,7 @@ impl Client {
         Ok(address)
     }
 
-    /// Starts a one-off call, which is the caller's until it sends [`Action::Drop`].
+    /// Starts a one-off call, which is the caller's until it sends [`Cause::Drop`].
     pub fn call(&mut self, key: &Arc<str>, op: Op, now: Time) -> Result<Address> {
         let id = self.open_key(key, now)?;
         self.update(id, |key, cx| key.call(op, cx)).ok_or(Error::Closed)
@@ -126,15 +116,15 @@ impl Client {
     pub fn handle(&mut self, event: Event, now: Time) {
         self.cx.now = now;
         match event {
-            Event::Owner(address, action) => {
-                if matches!(action, Action::Drop)
+            Event::Owner(address, cause) => {
+                if matches!(cause, Cause::Drop)
                     && !self.named.is_empty()
                     && let Some(Origin::Named { waiting, .. }) =
                         self.ticket(address).map(|ticket| ticket.plan().origin)
                 {
                     self.named.remove(&(waiting, address));
                 }
-                self.pass(address, Input::Owner(action));
+                self.pass(address, Input::Cause(cause));
             }
             Event::Reply(id, replies) => self.on_reply(id, replies),
             Event::Wakeup(wakeup) => {
@@ -148,14 +138,14 @@ impl Client {
             // Around a gap in the wake-ups, any ticket may have missed its grant.
             Event::Pushed(pushed) => {
                 if std::mem::replace(&mut self.cx.pushed, pushed) || pushed {
-                    self.pass_to_all(|| Input::Check);
+                    self.pass_to_all(&Cause::Check);
                 }
             }
             Event::Timer => self.on_timer(),
             Event::Resumed => self.cx.awake_since = now,
             Event::Close => {
                 self.closed = true;
-                self.pass_to_all(|| Input::Close);
+                self.pass_to_all(&Cause::Close);
             }
         }
     }
@@ -259,12 +249,12 @@ impl Client {
         self.update(address.key, |key, cx| key.handle(address.slot, input, cx));
     }
 
-    fn pass_to_all(&mut self, input: impl Fn() -> Input) {
+    fn pass_to_all(&mut self, cause: &Cause) {
         let mut ids: Vec<KeyId> = self.keys.keys().copied().collect();
         // The map's order is random, and a simulated run must repeat from its seed.
         ids.sort_unstable();
         for id in ids {
-            self.update(id, |key, cx| key.handle_all(&input, cx));
+            self.update(id, |key, cx| key.handle_all(cause, cx));
         }
     }
 
@@ -281,7 +271,7 @@ impl Client {
         self.keys_with_leaves += usize::from(key.has_leaves());
         self.keys_with_leaves -= usize::from(had_leaves);
         if let Some(priority) = ready(key).filter(|&priority| was_ready != Some(priority)) {
-            *server = (self.router)(key.name());
+            *server = self.router.as_ref().map_or(*server, |server_of| server_of(key.name()));
             self.servers.entry(*server).or_default().ready[priority as usize].push_back(id);
             self.cx.emit(Effect::Send(priority));
         }
@@ -297,10 +287,9 @@ impl Client {
         Some(output)
     }
 
-    /// Gives back the memory of a burst of keys. Small maps are not worth it, and at an eighth
-    /// the cost is small beside that of the removals since.
+    /// Gives back the memory of a burst of keys, once that costs little beside their removal.
     fn shrink(&mut self) {
-        if self.keys.capacity() > 1024 && self.keys.len() < self.keys.capacity() / 8 {
+        if self.keys.capacity() > SMALL_MAP && self.keys.len() < self.keys.capacity() / 8 {
             self.keys.shrink_to_fit();
             self.key_ids.shrink_to_fit();
             self.cx.effects.shrink_to_fit();

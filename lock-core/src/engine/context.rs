@@ -49,6 +49,7 @@ pub(super) enum Effect {
 }
 
 /// What is the same for all of a client's keys.
+#[derive(Default)]
 pub(super) struct Context {
     pub now: Time,
     /// When this process last came back from a pause, which is no fault of the store's.
@@ -61,17 +62,13 @@ pub(super) struct Context {
 }
 
 impl Context {
-    pub fn new(capabilities: Capabilities, tuning: Tuning) -> Self {
-        let (now, effects) = (Time::ZERO, VecDeque::new());
-        Self { now, awake_since: now, pushed: false, capabilities, tuning, effects }
-    }
-
     pub fn emit(&mut self, effect: Effect) {
         self.effects.push_back(effect);
     }
 }
 
 /// What is the same for all the tickets on a key, and so which error each of them gets.
+#[derive(Default)]
 pub(super) struct KeyState {
     pub name: Arc<str>,
     /// Why the key's last batch failed, if it did.
@@ -81,10 +78,6 @@ pub(super) struct KeyState {
 }
 
 impl KeyState {
-    pub fn new(name: Arc<str>) -> Self {
-        Self { name, failure: None, withheld: None }
-    }
-
     /// For a request whose turn has not come. A key whose grant is withheld is not known to be busy.
     pub fn not_granted(&self, timeout: Duration) -> Error {
         match &self.withheld {

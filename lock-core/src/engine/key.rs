@@ -11,7 +11,7 @@ use std::{
 
 use super::{
     context::{Address, CALL_TIMEOUT, Context, Effect, KeyId, KeyState, Priority, Slot},
-    ticket::{Action, Input, Need, Plan, State, Ticket},
+    ticket::{Cause, Input, Need, Plan, State, Ticket},
     time::{Time, Timers, back_off},
     waiters::Waiters,
 };
@@ -36,8 +36,9 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(4);
 /// What even a short lease's timeout can grow to: enough to connect with TLS over a slow network.
 const TIME_TO_CONNECT: Duration = Duration::from_secs(2);
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
 pub(super) enum Phase {
+    #[default]
     Idle,
     /// A run of hand-overs is going on. Nobody waits for its leaves, and no join could be granted
     /// yet. Sent now, they would make the leave that ends the run wait for their reply.
@@ -64,6 +65,7 @@ struct Call {
     answer: Option<Result<Outcome>>,
 }
 
+#[derive(Default)]
 pub(super) struct Key {
     id: KeyId,
     state: KeyState,
@@ -84,20 +86,7 @@ pub(super) struct Key {
 
 impl Key {
     pub fn new(id: KeyId, name: Arc<str>) -> Self {
-        Self {
-            id,
-            state: KeyState::new(name),
-            phase: Phase::Idle,
-            failures: 0,
-            send_by: None,
-            last_slot: 0,
-            tickets: BTreeMap::new(),
-            calls: BTreeMap::new(),
-            unanswered: BTreeSet::new(),
-            leases: BTreeMap::new(),
-            waiters: Waiters::new(),
-            timers: Timers::default(),
-        }
+        Self { id, state: KeyState { name, ..KeyState::default() }, ..Self::default() }
     }
 
     pub fn name(&self) -> &Arc<str> {
@@ -157,41 +146,36 @@ impl Key {
     /// Passes an input to one ticket. Of a one-off call, only its drop matters.
     pub fn handle(&mut self, slot: Slot, input: Input, cx: &mut Context) {
         match input {
-            Input::Owner(Action::Drop) if self.calls.contains_key(&slot) => {
+            Input::Cause(Cause::Drop) if self.calls.contains_key(&slot) => {
                 self.end_call(slot, Err(Error::Closed), cx);
                 self.calls.remove(&slot);
             }
-            Input::Owner(action @ (Action::Release | Action::Drop)) => {
-                self.let_go(slot, action, cx)
-            }
+            Input::Cause(cause @ (Cause::Release | Cause::Drop)) => self.let_go(slot, cause, cx),
             input => self.update(slot, input, cx),
         }
         self.settle(cx);
     }
 
-    pub fn handle_all(&mut self, input: impl Fn() -> Input, cx: &mut Context) {
+    pub fn handle_all(&mut self, cause: &Cause, cx: &mut Context) {
         for slot in self.tickets.keys().copied().collect::<Vec<_>>() {
-            self.update(slot, input(), cx);
+            self.update(slot, Input::Cause(cause.clone()), cx);
         }
         self.settle(cx);
     }
 
     /// Ends a ticket, and offers a valid hold to the first waiter.
-    fn let_go(&mut self, slot: Slot, action: Action, cx: &mut Context) {
-        let Some(Entry { ticket, owned, .. }) = self.tickets.get_mut(&slot).map(|e| &mut **e)
-        else {
-            return;
-        };
-        let dropped = matches!(action, Action::Drop);
-        *owned = !dropped;
-        let offers = ticket.plan().hands_over && ticket.validity(cx.now).is_ok();
-        let (state, send_by) = (ticket.state(), self.send_by);
-        self.update(slot, Input::Owner(action), cx);
+    fn let_go(&mut self, slot: Slot, cause: Cause, cx: &mut Context) {
+        let Some(entry) = self.tickets.get_mut(&slot) else { return };
+        let dropped = matches!(cause, Cause::Drop);
+        entry.owned = !dropped;
+        let offers = entry.ticket.plan().hands_over && entry.ticket.validity(cx.now).is_ok();
+        let (state, send_by) = (entry.ticket.state(), self.send_by);
+        self.update(slot, Input::Cause(cause), cx);
         if let (State::Held { token, .. }, Some(next)) = (state, self.waiters.first())
             && offers
             && self.state.withheld.is_none()
         {
-            self.update(next, Input::HandOver(token), cx);
+            self.update(next, Input::Cause(Cause::HandOver(token)), cx);
             if dropped && self.waiters.first() != Some(next) {
                 self.send_by = send_by.or(Some(cx.now + GATHER));
             }
@@ -200,10 +184,8 @@ impl Key {
 
     /// Gives a ticket its input, and brings everything that depends on its state up to date.
     fn update(&mut self, slot: Slot, input: Input, cx: &mut Context) {
-        let Some(Entry { ticket, owned, timer }) = self.tickets.get_mut(&slot).map(|e| &mut **e)
-        else {
-            return;
-        };
+        let Some(entry) = self.tickets.get_mut(&slot) else { return };
+        let Entry { ticket, owned, timer } = &mut **entry;
         let (state, need) = (ticket.state(), ticket.need());
         ticket.handle(input, &self.state, cx);
         if ticket.need() != need {
@@ -248,7 +230,7 @@ impl Key {
     /// Works out the phase. Every step ends with this.
     fn settle(&mut self, cx: &mut Context) {
         for slot in self.waiters.take_due(cx.now) {
-            self.update(slot, Input::Check, cx);
+            self.update(slot, Input::Cause(Cause::Check), cx);
         }
         self.phase = match (&self.phase, self.unanswered.first()) {
             (Phase::InFlight(_), _) => return,
@@ -304,7 +286,7 @@ impl Key {
         };
         let reply = reply.and_then(|outcomes| match outcomes.len() == sent.len() {
             true => Ok(outcomes),
-            false => Err(StoreError::permanent("the store left operations unanswered")),
+            false => Err(StoreError::permanent("the store's reply does not fit the batch")),
         });
         self.state.failure = reply.as_ref().err().cloned();
         match reply {
@@ -344,8 +326,9 @@ impl Key {
     /// The operations may or may not have been applied. Each is idempotent, so they go out again.
     fn on_failure(&mut self, sent: &[Option<(Need, Slot)>], error: &StoreError, cx: &mut Context) {
         for &(_, slot) in sent.iter().flatten().filter(|_| error.is_permanent()) {
-            self.end_call(slot, Err(Error::store(&self.state.name, error.clone())), cx);
-            self.update(slot, Input::Failed(error.clone()), cx);
+            let error = Error::store(&self.state.name, error.clone());
+            self.end_call(slot, Err(error.clone()), cx);
+            self.update(slot, Input::Cause(Cause::Refuse(error)), cx);
         }
         let longest = LONGEST_BACK_OFF.min(self.shortest_lease() / 20);
         let until = cx.now + back_off(FIRST_BACK_OFF, self.failures, longest);

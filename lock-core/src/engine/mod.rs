@@ -25,6 +25,7 @@ use async_trait::async_trait;
 use client::Event;
 use context::CALL_TIMEOUT;
 use driver::{Driver, Query};
+use hold::Held;
 pub use setup::Setup;
 use ticket::{Origin, Plan};
 use tracing::{Instrument, Span};
@@ -32,7 +33,9 @@ use tracing::{Instrument, Span};
 pub use crate::host::{Background, Host, TokioHost};
 use crate::{
     DistributedLock, Error, Guard, Handle, KeyStatus, Loss, Mode, Request, Result, StoreError,
-    Token, limits,
+    Token,
+    host::in_destructor,
+    limits,
     store::{ClientId, Op, Outcome, Ticket, TicketId},
     telemetry,
 };
@@ -46,7 +49,7 @@ struct Open(Arc<Driver>);
 
 impl Drop for Open {
     fn drop(&mut self) {
-        self.0.handle_on_drop(Event::Close);
+        in_destructor(|| self.0.handle(Event::Close));
     }
 }
 
@@ -99,7 +102,7 @@ impl Engine {
             let owner = self.driver().join(&request.key, plan)?;
             // A store that runs in place never makes its caller yield, so a loop would starve others.
             tokio::task::consume_budget().await;
-            Ok(Guard::new(request.key.clone(), owner.take().await?, owner))
+            Ok(Guard::new(request.key.clone(), owner.take().await?, Held::new(owner)))
         };
         granted.instrument(span(request)).await
     }
@@ -159,19 +162,18 @@ impl DistributedLock for Engine {
 
     async fn close(&self) -> Result<()> {
         let driver = self.driver();
-        let undelivered_before = driver.peek(|shared| shared.undelivered.0);
         let flushed = driver.flushed.notified();
-        driver.handle(Event::Close);
+        driver.step(|shared, now| {
+            // A leave that was given up before now is no longer pending: its ticket has run out.
+            shared.undelivered = None;
+            shared.client.handle(Event::Close, now);
+        });
         let in_time = tokio::time::timeout(CALL_TIMEOUT, flushed).await.is_ok();
         telemetry::flush().await;
-        driver.peek(|shared| match &shared.undelivered {
-            (count, Some(why)) if *count > undelivered_before => Err(why.clone()),
-            _ if in_time => Ok(()),
-            _ => Err(shared
-                .client
-                .last_failure()
-                .unwrap_or(StoreError::silence(CALL_TIMEOUT))
-                .into()),
+        driver.peek(|shared| match (&shared.undelivered, shared.client.last_failure()) {
+            (Some(why), _) => Err(why.clone()),
+            (None, _) if in_time => Ok(()),
+            (None, cause) => Err(cause.unwrap_or(StoreError::silence(CALL_TIMEOUT)).into()),
         })
     }
 

@@ -1,9 +1,9 @@
 //! One request's life, from its join to its leave.
 //!
-//! [`Ticket::handle`] works out what an [`Input`] means, and [`Ticket::change`] alone moves the
-//! ticket from one [`State`] to the next. What it sends and when it gives up follow from the state.
+//! [`Ticket::handle`] works out what a reply, a wake-up or the time means, and [`Ticket::change`]
+//! alone moves the ticket from one [`State`] to the next. What it sends follows from the state.
 
-use std::{sync::Arc, time::Duration};
+use std::{mem, sync::Arc, time::Duration};
 
 use super::{
     context::{Address, CALL_TIMEOUT, Context, Effect, KeyState},
@@ -97,9 +97,19 @@ pub(super) enum Need {
     Request,
 }
 
-/// What a ticket's owner does.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Action {
+#[derive(Clone, Debug)]
+pub(super) enum Input {
+    /// The outcome of what it last sent.
+    Reply(Need, Outcome),
+    Wakeup(Wakeup),
+    /// Its timer has fired. This is its server's last failure.
+    Timer(Option<StoreError>),
+    Cause(Cause),
+}
+
+/// Why a ticket changes state. The first five are its owner's doing.
+#[derive(Clone, Debug)]
+pub(super) enum Cause {
     /// Takes the guard, if it can be had.
     Take,
     /// Asks to be woken when no more than this is left of the guard.
@@ -107,38 +117,20 @@ pub(super) enum Action {
     Release,
     Detach(Duration),
     Drop,
-}
-
-#[derive(Debug)]
-pub(super) enum Input {
-    Owner(Action),
-    /// The outcome of what it last sent.
-    Reply(Need, Outcome),
-    /// What it last sent has failed in a way that needs a person.
-    Failed(StoreError),
-    Wakeup(Wakeup),
+    /// The store has queued it under this token, directly behind that one.
+    Queued(Token, Option<Token>),
+    Grant(Token),
     /// This client's holder with this token has let go.
     HandOver(Token),
-    /// If it waits, it is to ask the store where it stands.
+    /// It is to ask the store where it stands.
     Check,
-    /// Its timer has fired. This is its server's last failure.
-    Timer(Option<StoreError>),
-    Close,
-}
-
-/// Why a ticket changes state.
-#[derive(Clone, Debug)]
-pub(super) enum Cause {
-    Queued { token: Token, follows: Option<Token> },
-    Grant(Token),
-    Take,
     Lose(Loss),
     Refuse(Error),
-    Release,
-    Detach(Duration),
+    /// The store has applied its leave or detach.
     Confirm,
+    /// The store has dropped the ticket by now, though no leave got through.
     GiveUp(Error),
-    Drop,
+    Close,
 }
 
 #[derive(Debug)]
@@ -219,14 +211,10 @@ impl Ticket {
             self.change(Cause::Lose(loss), key, cx);
         }
         let cause = match input {
-            Input::Owner(action) => self.on_action(action, cx.now),
             Input::Reply(need, outcome) => self.on_reply(need, outcome, key, cx),
-            Input::Failed(error) => Some(Cause::Refuse(Error::store(&key.name, error))),
             Input::Wakeup(wakeup) => self.on_wakeup(wakeup),
-            Input::HandOver(from) => self.on_hand_over(from, cx.now),
-            Input::Check => self.want_check(),
             Input::Timer(server_failure) => self.on_timer(server_failure, key, cx),
-            Input::Close => self.is_pending().then_some(Cause::Refuse(Error::Closed)),
+            Input::Cause(cause) => Some(cause),
         };
         if let Some(cause) = cause {
             self.change(cause, key, cx);
@@ -235,126 +223,116 @@ impl Ticket {
         self.unanswered_since = self.need.map(|_| self.unanswered_since.unwrap_or(cx.now));
     }
 
-    /// The one place where the state changes. A cause that has no row here changes nothing.
-    pub fn change(&mut self, cause: Cause, key: &KeyState, cx: &mut Context) {
-        use State::*;
+    /// The one place where a ticket moves to another state. A cause that has no row here changes nothing.
+    fn change(&mut self, cause: Cause, key: &KeyState, cx: &mut Context) {
+        use {Cause::*, Progress::*, State::*};
+        let (now, Plan { origin, once, hands_over, timeout, .. }) = (cx.now, &self.plan);
+        let min_hold = if self.plan.min_hold.is_zero() { Settled } else { Unasked };
         let lost = |loss| Some(Err(Error::lost(&key.name, loss)));
         let (next, answer) = match (self.state, cause) {
-            (Joining { early_grant: Some(early), .. }, Cause::Queued { token, .. })
-                if early == token =>
+            (Joining { early_grant, check, .. }, Queued(token, follows)) => match early_grant {
+                Some(early) if early == token => (Granted { token, min_hold }, None),
+                _ if *once => (self.leaving(Some(token)), Some(Err(key.not_granted(*timeout)))),
+                _ => (Waiting { token, follows, check }, None),
+            },
+            (Joining { .. } | Waiting { .. }, Grant(token)) => (Granted { token, min_hold }, None),
+            // Everything that was ahead of that holder is gone, and everyone else is behind this
+            // ticket. So if the store still has it, granting it at once is both safe and fair.
+            (Waiting { token, follows, .. }, HandOver(from))
+                if follows == Some(from) && *hands_over && now < self.lease.valid_until() =>
             {
-                (self.granted(token), None)
+                (Granted { token, min_hold }, None)
             }
-            (Joining { .. }, Cause::Queued { token, .. }) if self.plan.once => {
-                let busy = key.not_granted(self.plan.timeout);
-                (Leaving { token: Some(token), hold: None }, Some(Err(busy)))
+            (Joining { copies, early_grant, .. }, Check) => {
+                (Joining { copies, early_grant, check: Wanted }, None)
             }
-            (Joining { check, .. }, Cause::Queued { token, follows }) => {
-                (Waiting { token, follows, check }, None)
+            (Waiting { token, follows, .. }, Check) => {
+                (Waiting { token, follows, check: Wanted }, None)
             }
-            (Joining { .. } | Waiting { .. }, Cause::Grant(token)) => (self.granted(token), None),
-            (Granted { token, min_hold: Progress::Settled }, Cause::Take) => {
-                (Held { token, since: cx.now, margin: Duration::ZERO }, None)
+            // A minimum hold counts from when the caller is there, and is stored before the guard.
+            (Granted { token, min_hold: Unasked }, Take) => {
+                (Granted { token, min_hold: Wanted }, None)
             }
-            (Joining { .. } | Waiting { .. } | Granted { .. }, Cause::Lose(loss)) => {
-                match (self.plan.origin, loss) {
-                    (Origin::Fresh, Loss::Removed) => (Self::JOINING, None),
-                    (Origin::Resumed { .. }, Loss::Removed) => {
-                        (self.leaving(), lost(Loss::StaleHandle))
+            (Granted { token, min_hold: Settled }, Take) if now < self.lease.useful_until() => {
+                (Held { token, since: now, margin: Duration::ZERO }, None)
+            }
+            (Joining { .. } | Waiting { .. } | Granted { .. }, Lose(loss)) => {
+                match (origin, loss) {
+                    (Origin::Fresh, Loss::Removed) => {
+                        (self.id, self.lease) = (self.next_id(), Lease::new(self.plan.lease));
+                        (Self::JOINING, None)
                     }
-                    _ => (self.leaving(), lost(loss)),
+                    (Origin::Resumed { .. }, Loss::Removed) => {
+                        (self.leaving(None), lost(Loss::StaleHandle))
+                    }
+                    _ => (self.leaving(None), lost(loss)),
                 }
             }
-            (Held { .. }, Cause::Lose(Loss::Expired)) => (self.leaving(), lost(Loss::Expired)),
-            (Held { token, .. }, Cause::Lose(loss)) => (Lost { token }, lost(loss)),
-            (Held { .. }, Cause::Release) => (self.leaving(), None),
-            (Held { token, .. }, Cause::Detach(hold)) => (Detaching { token, hold }, None),
-            (Detaching { .. }, Cause::Lose(loss)) => (self.leaving(), lost(loss)),
-            (Detaching { .. } | Leaving { .. }, Cause::Confirm) => (Done, Some(Ok(()))),
-            (Leaving { .. }, Cause::Refuse(error)) => return self.tell(Err(error), cx),
-            (Leaving { .. }, Cause::GiveUp(error)) => {
+            (Joining { .. } | Waiting { .. } | Granted { .. }, Close) => {
+                (self.leaving(None), Some(Err(Error::Closed)))
+            }
+            (Held { token, since, margin }, Watch(asked)) => {
+                (Held { token, since, margin: margin.max(asked) }, None)
+            }
+            (Held { .. }, Lose(Loss::Expired)) => (self.leaving(None), lost(Loss::Expired)),
+            (Held { token, .. }, Lose(loss)) => (Lost { token }, lost(loss)),
+            (Held { .. }, Release) => (self.leaving(None), None),
+            (Held { token, .. }, Detach(hold)) => (Detaching { token, hold }, None),
+            (Detaching { .. }, Lose(loss)) => (self.leaving(None), lost(loss)),
+            (Detaching { .. } | Leaving { .. }, Confirm) => (Done, Some(Ok(()))),
+            (Leaving { .. }, Refuse(error)) => (self.state, Some(Err(error))),
+            (Leaving { .. }, GiveUp(error)) => {
                 cx.emit(Effect::Undelivered(error.clone()));
                 (Done, Some(Err(error)))
             }
             // A holder goes on trying whatever the failure, for as long as its guard is valid.
-            (Held { .. } | Lost { .. } | Done, Cause::Refuse(_)) => return,
-            (_, Cause::Refuse(error)) => (self.leaving(), Some(Err(error))),
-            (Leaving { .. } | Done, Cause::Drop) => return,
-            (_, Cause::Drop) => (self.leaving(), None),
+            (Held { .. } | Lost { .. }, Refuse(_)) | (Leaving { .. } | Done, _) => return,
+            (_, Refuse(error)) => (self.leaving(None), Some(Err(error))),
+            (_, Drop) => (self.leaving(None), None),
             _ => return,
         };
-        if let Some(answer) = answer {
-            self.tell(answer, cx);
+        if self.answer.is_none() && answer.is_some() {
+            self.answer = answer.map(|answer| answer.map_err(Box::new));
+            cx.emit(Effect::Wake(self.address));
         }
-        let former = std::mem::replace(&mut self.state, next);
-        self.on_change(former, key, cx);
-    }
-
-    fn granted(&self, token: Token) -> State {
-        let has_none = self.plan.min_hold.is_zero();
-        State::Granted {
-            token,
-            min_hold: if has_none { Progress::Settled } else { Progress::Unasked },
+        let former = mem::replace(&mut self.state, next);
+        if mem::discriminant(&former) != mem::discriminant(&next) {
+            self.on_change(former, key, cx);
         }
     }
 
-    fn leaving(&self) -> State {
+    /// The way out from the present state. `token` is for a ticket that has only just learned it.
+    fn leaving(&self, token: Option<Token>) -> State {
+        let token = token.or(self.token());
         match self.state {
             State::Joining { copies: 0, .. } => State::Done,
-            State::Detaching { token, hold } if !self.is_named() => {
-                State::Leaving { token: Some(token), hold: Some(hold) }
+            State::Detaching { hold, .. } if !self.is_named() => {
+                State::Leaving { token, hold: Some(hold) }
             }
-            _ => State::Leaving { token: self.token(), hold: None },
+            _ => State::Leaving { token, hold: None },
         }
     }
 
-    /// What goes with entering the present state, and with the end of a hold.
+    /// Tells the owner and the log.
     fn on_change(&mut self, former: State, key: &KeyState, cx: &mut Context) {
-        if let State::Held { since, .. } = former {
-            let (key, held) = (key.name.clone(), cx.now - since);
-            let loss = self.validity(cx.now).err().unwrap_or(Loss::Released);
-            cx.emit(Effect::Wake(self.address));
-            cx.emit(Effect::Report(Report::Ended { key, loss, held }));
-        }
-        match self.state {
-            State::Joining { .. } => {
-                (self.id, self.lease) = (self.next_id(), Lease::new(self.plan.lease));
+        match (former, self.state) {
+            (State::Held { since, .. }, _) => {
+                let (key, held) = (key.name.clone(), cx.now - since);
+                let loss = self.validity(cx.now).err().unwrap_or(Loss::Released);
+                cx.emit(Effect::Wake(self.address));
+                cx.emit(Effect::Report(Report::Ended { key, loss, held }));
             }
-            // Only a named request has anything to do before its grant.
-            State::Waiting { .. } if self.is_named() => cx.emit(Effect::Wake(self.address)),
-            State::Granted { .. } => cx.emit(Effect::Wake(self.address)),
-            State::Held { token, .. } => {
+            (_, State::Held { token, .. }) => {
                 let (key, waited) = (key.name.clone(), cx.now - self.started);
                 cx.emit(Effect::Report(Report::Granted { key, token, waited }));
             }
-            State::Detaching { .. } | State::Leaving { .. } => self.unanswered_since = None,
-            State::Waiting { .. } | State::Lost { .. } | State::Done => {}
+            (_, State::Granted { .. }) => cx.emit(Effect::Wake(self.address)),
+            // Only a named request has anything to do before its grant.
+            (_, State::Waiting { .. }) if self.is_named() => cx.emit(Effect::Wake(self.address)),
+            _ => {}
         }
-    }
-
-    fn tell(&mut self, answer: Result<()>, cx: &mut Context) {
-        if self.answer.is_none() {
-            self.answer = Some(answer.map_err(Box::new));
-            cx.emit(Effect::Wake(self.address));
-        }
-    }
-
-    fn on_action(&mut self, action: Action, now: Time) -> Option<Cause> {
-        match (action, &mut self.state) {
-            // A minimum hold counts from when the caller is there, and is stored before it starts.
-            (Action::Take, State::Granted { min_hold: stage @ Progress::Unasked, .. }) => {
-                *stage = Progress::Wanted;
-                None
-            }
-            (Action::Take, _) => (now < self.lease.useful_until()).then_some(Cause::Take),
-            (Action::Watch(asked), State::Held { margin, .. }) => {
-                *margin = asked.max(*margin);
-                None
-            }
-            (Action::Watch(_), _) => None,
-            (Action::Release, _) => Some(Cause::Release),
-            (Action::Detach(hold), _) => Some(Cause::Detach(hold)),
-            (Action::Drop, _) => Some(Cause::Drop),
+        if let State::Joining { .. } | State::Detaching { .. } | State::Leaving { .. } = self.state {
+            self.unanswered_since = None;
         }
     }
 
@@ -365,54 +343,36 @@ impl Ticket {
         key: &KeyState,
         cx: &mut Context,
     ) -> Option<Cause> {
-        match (&mut self.state, sent) {
-            (State::Leaving { .. }, Need::Leave) => return Some(Cause::Confirm),
-            (State::Leaving { token: token @ None, .. }, Need::Request) => {
-                *token = outcome.token();
-                return None;
-            }
-            (State::Detaching { .. }, Need::Detach) if outcome.token().is_some() => {
+        match (&mut self.state, sent, outcome.token()) {
+            (_, Need::Leave, _) | (State::Detaching { .. }, Need::Detach, Some(_)) => {
                 return Some(Cause::Confirm);
             }
-            (State::Detaching { .. }, Need::Detach) | (State::Held { .. }, _) => {}
-            (State::Lost { .. } | State::Detaching { .. } | State::Leaving { .. }, _) => {
-                return None;
-            }
-            (State::Done, _) => return None,
-            (State::Joining { .. } | State::Waiting { .. } | State::Granted { .. }, _) => {}
+            (State::Leaving { token: token @ None, .. }, Need::Request, found) => *token = found,
+            // A renewal's reply is about the id that the ticket is moving from.
+            (State::Detaching { .. }, ..) if sent != Need::Detach => return None,
+            (.., Some(_)) => self.on_found(sent, cx),
+            (.., None) => {}
         }
-        if outcome.token().is_some() {
-            self.on_found(sent, cx);
-        }
-        let (name, size) = (|| key.name.to_string(), self.plan.mode.size());
+        let (name, asked) = (|| key.name.to_string(), self.plan.mode.size());
         let refusal = match outcome {
             Outcome::Granted(token) => return Some(Cause::Grant(token)),
             // This takes no grant back, as the reply may be older than a wake-up or a hand-over.
-            Outcome::Waiting(place) => {
-                return Some(Cause::Queued { token: place.token, follows: place.follows });
-            }
+            Outcome::Waiting(place) => return Some(Cause::Queued(place.token, place.follows)),
             Outcome::Revoked => return Some(Cause::Lose(Loss::Revoked)),
-            Outcome::Done if sent == Need::Request => {
-                let unfit = StoreError::permanent("the store's reply does not fit");
-                return Some(Cause::Refuse(Error::store(&key.name, unfit)));
+            Outcome::Busy => Error::Timeout { key: name(), timeout: self.plan.timeout },
+            Outcome::OtherCapacity(other) => {
+                Error::SizeMismatch { key: name(), asked, in_use: Mode::of(1, other).size() }
             }
-            Outcome::Busy if sent == Need::Request => {
-                Error::Timeout { key: name(), timeout: self.plan.timeout }
-            }
-            Outcome::OtherCapacity(other) if sent == Need::Request => {
-                Error::SizeMismatch { key: name(), asked: size, in_use: Mode::of(1, other).size() }
-            }
-            Outcome::Full if sent == Need::Request => {
+            Outcome::Full => {
                 Error::QueueFull { key: name(), limit: cx.capabilities.queue_limit.to_string() }
             }
-            _ => {
-                self.unanswered_since = None;
-                return Some(Cause::Lose(Loss::Removed));
-            }
+            Outcome::Done | Outcome::Gone => return Some(Cause::Lose(Loss::Removed)),
         };
-        if let State::Joining { copies, .. } = &mut self.state {
-            *copies -= 1;
-        }
+        let State::Joining { copies, .. } = &mut self.state else {
+            return Some(Cause::Lose(Loss::Removed));
+        };
+        // The store refused this copy of the join, so it stored nothing.
+        *copies -= 1;
         Some(Cause::Refuse(refusal))
     }
 
@@ -422,12 +382,10 @@ impl Ticket {
             self.lease.acknowledged();
         }
         // A reply that comes too late to be of use does not show that the store works.
-        if cx.now < self.lease.useful_until() {
+        if cx.now < self.lease.useful_until() && self.need != Some(Need::Leave) {
             self.unanswered_since = None;
         }
-        if let Some(progress @ Progress::Sent) = self.progress() {
-            *progress = Progress::Settled;
-        }
+        self.advance(Progress::Sent, Progress::Settled);
         // The caller may have been waiting for this renewal, or for its minimum hold.
         if let State::Granted { .. } = self.state {
             cx.emit(Effect::Wake(self.address));
@@ -446,52 +404,36 @@ impl Ticket {
             }
             (WakeupKind::Granted, _) => Some(Cause::Grant(token)),
             (WakeupKind::Revoked, _) => Some(Cause::Lose(Loss::Revoked)),
-            (WakeupKind::Recheck, _) => self.want_check(),
+            (WakeupKind::Recheck, _) => Some(Cause::Check),
         }
-    }
-
-    /// Everything that was ahead of the leaving holder is gone, and everyone else is behind this
-    /// ticket. So if the store still has it, granting it at once is both safe and fair.
-    fn on_hand_over(&self, from: Token, now: Time) -> Option<Cause> {
-        let State::Waiting { token, follows, .. } = self.state else { return None };
-        let is_next = follows == Some(from) && self.plan.hands_over;
-        (is_next && now < self.lease.valid_until()).then_some(Cause::Grant(token))
-    }
-
-    fn want_check(&mut self) -> Option<Cause> {
-        if let State::Joining { check, .. } | State::Waiting { check, .. } = &mut self.state {
-            *check = Progress::Wanted;
-        }
-        None
     }
 
     fn on_timer(
         &mut self,
-        server_failure: Option<StoreError>,
+        failure: Option<StoreError>,
         key: &KeyState,
         cx: &mut Context,
     ) -> Option<Cause> {
-        let left = self.validity(cx.now).unwrap_or_default();
-        if let State::Held { margin, .. } = &mut self.state
-            && left <= *margin
-        {
-            *margin = Duration::ZERO;
-            cx.emit(Effect::Wake(self.address));
-        }
-        if cx.now < self.gives_up_at(cx) {
-            return None;
-        }
+        let is_due = self.next_change_at(cx) <= cx.now;
         let waited = cx.now - self.unanswered_since.unwrap_or(cx.now);
         let store_answers = key.failure.is_none() && waited < cx.tuning.slow_answer;
-        Some(match self.state {
+        match self.state {
+            _ if !is_due => None,
+            State::Held { ref mut margin, .. } => {
+                *margin = Duration::ZERO;
+                cx.emit(Effect::Wake(self.address));
+                None
+            }
             State::Waiting { .. } if store_answers && self.times_out_at() <= cx.now => {
-                Cause::Refuse(key.not_granted(self.plan.timeout))
+                Some(Cause::Refuse(key.not_granted(self.plan.timeout)))
             }
-            State::Leaving { hold, .. } if waited >= self.stored_for(hold) => {
-                Cause::GiveUp(key.unanswered(server_failure, waited))
+            State::Leaving { hold, .. }
+                if waited >= self.plan.lease.max(hold.unwrap_or_default()) =>
+            {
+                Some(Cause::GiveUp(key.unanswered(failure, waited)))
             }
-            _ => Cause::Refuse(key.unanswered(server_failure, waited)),
-        })
+            _ => Some(Cause::Refuse(key.unanswered(failure, waited))),
+        }
     }
 
     fn need_at(&self, now: Time) -> Option<Need> {
@@ -511,80 +453,58 @@ impl Ticket {
 
     /// Adds the operations for its [`Need`] to a batch. Its reply is the outcome of the last one.
     pub fn send(&mut self, ops: &mut Vec<Op>, now: Time) {
-        if let Some(progress @ Progress::Wanted) = self.progress() {
-            *progress = Progress::Sent;
-        }
-        let (id, next_id, named, Plan { lease, mode, once, min_hold, .. }) =
-            (self.id, self.next_id(), self.is_named(), &self.plan);
-        let op = match self.state {
-            State::Joining { ref mut copies, .. } => {
+        self.advance(Progress::Wanted, Progress::Sent);
+        let (id, token, named, lease) = (self.id, self.token(), self.is_named(), self.plan.lease);
+        let op = match (&mut self.state, self.plan.origin) {
+            (State::Joining { copies, .. }, origin) => {
                 *copies += 1;
                 self.lease.sent(now);
-                match self.plan.origin {
-                    Origin::Resumed { from, token } => {
-                        Op::Transfer { from, to: id, token, lease: *lease }
-                    }
-                    Origin::Fresh | Origin::Named { .. } => Op::Join(Join {
-                        id,
-                        weight: mode.weight(),
-                        capacity: mode.capacity(),
-                        lease: *lease,
-                        only_if_free: *once,
-                        label: self.plan.label.clone(),
-                    }),
+                let Plan { mode, once: only_if_free, ref label, .. } = self.plan;
+                let (weight, capacity, label) = (mode.weight(), mode.capacity(), label.clone());
+                match origin {
+                    Origin::Resumed { from, token } => Op::Transfer { from, to: id, token, lease },
+                    _ => Op::Join(Join { id, weight, capacity, lease, only_if_free, label }),
                 }
             }
-            State::Waiting { token, .. } if self.need == Some(Need::Check) => {
+            (&mut State::Waiting { token, .. }, _) if self.need == Some(Need::Check) => {
                 Op::Check { id, token }
             }
-            State::Waiting { token, .. }
-            | State::Granted { token, .. }
-            | State::Held { token, .. } => {
+            (State::Waiting { .. } | State::Granted { .. } | State::Held { .. }, _) => {
                 let stores = matches!(self.state, State::Granted { min_hold: Progress::Sent, .. });
-                let min_hold = if stores { *min_hold } else { Duration::ZERO };
+                let min_hold = if stores { self.plan.min_hold } else { Duration::ZERO };
                 self.lease.sent(now);
-                Op::Renew { id, token: Some(token), lease: min_hold.max(*lease), min_hold }
+                Op::Renew { id, token, lease: lease.max(min_hold), min_hold }
             }
-            State::Detaching { token, hold } => {
-                Op::Transfer { from: id, to: next_id, token, lease: hold }
+            (&mut State::Detaching { token, hold }, _) => {
+                Op::Transfer { from: id, to: self.next_id(), token, lease: hold }
             }
-            State::Leaving { hold: Some(_), .. } => {
+            (State::Leaving { hold: Some(_), .. }, _) => {
                 // The former id goes first, so that a late transfer has nothing left to move.
                 ops.push(Op::Leave { id, token: None, durable: true });
-                Op::Leave { id: next_id, token: None, durable: true }
+                Op::Leave { id: self.next_id(), token: None, durable: true }
             }
             // Other attempts may join again under a shared id, and their ticket is not ours.
-            State::Leaving { token, .. } => {
+            (State::Leaving { .. }, _) => {
                 Op::Leave { id, token: token.filter(|_| named), durable: named }
             }
-            State::Lost { .. } | State::Done => return,
+            (State::Lost { .. } | State::Done, _) => return,
         };
         ops.push(op);
     }
 
     /// When [`Input::Timer`] next has something to do.
     pub fn due(&self, cx: &Context) -> Time {
-        let renews = match (self.state, self.need) {
-            (_, Some(Need::HolderRenewal | Need::WaiterRenewal)) => Time::NEVER,
-            (State::Waiting { .. } | State::Granted { .. } | State::Held { .. }, _) => {
-                self.lease.renew_at()
-            }
-            _ => Time::NEVER,
-        };
-        renews.min(match self.state {
-            State::Held { since, margin, .. } => {
-                self.lease.valid_until().min(since + self.plan.expiry) - margin
-            }
-            _ => self.gives_up_at(cx),
-        })
+        let renews = self.need_at(Time::NEVER) != self.need;
+        self.next_change_at(cx).min(if renews { self.lease.renew_at() } else { Time::NEVER })
     }
 
-    /// When it stops waiting for its turn, or for the store's reply.
-    fn gives_up_at(&self, cx: &Context) -> Time {
+    /// When its guard is about to end, or it stops waiting for its turn or for the store's reply.
+    fn next_change_at(&self, cx: &Context) -> Time {
         let (timeout, asked) = (self.times_out_at(), self.unanswered_since.unwrap_or(Time::NEVER));
-        let (awake, slow) = (asked.max(cx.awake_since), cx.tuning.slow_answer);
+        let (awake, slow, lease) =
+            (asked.max(cx.awake_since), cx.tuning.slow_answer, self.plan.lease);
         let for_reply = match timeout {
-            Time::NEVER => awake + self.plan.lease.max(slow),
+            Time::NEVER => awake + lease.max(slow),
             // However short the timeout, a free key gets the time that one reply takes.
             _ => timeout.max(awake + slow),
         };
@@ -596,28 +516,25 @@ impl Ticket {
                 for_reply.max(awake + CALL_TIMEOUT)
             }
             State::Granted { .. } => for_reply.max(self.lease.useful_until()),
+            State::Held { since, margin, .. } => {
+                self.lease.valid_until().min(since + self.plan.expiry) - margin
+            }
             State::Detaching { .. } => asked + CALL_TIMEOUT,
-            State::Leaving { .. } if self.answer.is_none() => asked + self.call_timeout(),
-            State::Leaving { hold, .. } => asked + self.stored_for(hold),
-            State::Held { .. } | State::Lost { .. } | State::Done => Time::NEVER,
+            State::Leaving { .. } if self.answer.is_none() => asked + lease.min(CALL_TIMEOUT),
+            State::Leaving { hold, .. } => asked + lease.max(hold.unwrap_or_default()),
+            State::Lost { .. } | State::Done => Time::NEVER,
         }
     }
 
     fn times_out_at(&self) -> Time {
-        match self.plan.timeout {
-            Duration::ZERO | Duration::MAX if self.plan.once => self.started + self.call_timeout(),
-            timeout => self.started + timeout,
-        }
-    }
-
-    /// After a lease, a reply to a try or a release is of no use.
-    fn call_timeout(&self) -> Duration {
-        self.plan.lease.min(CALL_TIMEOUT)
-    }
-
-    /// How long the store takes to drop the ticket by itself, after which a leave is pointless.
-    fn stored_for(&self, hold: Option<Duration>) -> Duration {
-        self.plan.lease.max(hold.unwrap_or_default())
+        self.started
+            + match self.plan.timeout {
+                // After a lease, the reply to a try is of no use.
+                Duration::ZERO | Duration::MAX if self.plan.once => {
+                    self.plan.lease.min(CALL_TIMEOUT)
+                }
+                timeout => timeout,
+            }
     }
 
     fn token(&self) -> Option<Token> {
@@ -632,18 +549,15 @@ impl Ticket {
         }
     }
 
-    /// The check or minimum hold that the present state has.
-    fn progress(&mut self) -> Option<&mut Progress> {
-        match &mut self.state {
-            State::Joining { check, .. } | State::Waiting { check, .. } => Some(check),
-            State::Granted { min_hold, .. } => Some(min_hold),
-            _ => None,
+    /// Moves on the check or minimum hold that the present state has.
+    fn advance(&mut self, from: Progress, to: Progress) {
+        if let State::Joining { check: progress, .. }
+        | State::Waiting { check: progress, .. }
+        | State::Granted { min_hold: progress, .. } = &mut self.state
+            && *progress == from
+        {
+            *progress = to;
         }
-    }
-
-    /// Whether its caller is still waiting for the guard.
-    fn is_pending(&self) -> bool {
-        matches!(self.state, State::Joining { .. } | State::Waiting { .. } | State::Granted { .. })
     }
 
     fn is_named(&self) -> bool {

@@ -9,7 +9,7 @@ use std::{
 use crate::store::micros;
 
 /// A moment on a client's own clock, in microseconds. Arithmetic saturates.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Time(u64);
 
 impl Time {

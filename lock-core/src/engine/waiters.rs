@@ -29,26 +29,22 @@ struct Waiter {
     named: bool,
 }
 
+#[derive(Default)]
 pub(super) struct Waiters {
     /// In the store's order.
     tickets: BTreeMap<(Token, Slot), Waiter>,
-    check_at: Time,
+    check_at: Option<Time>,
     /// The first waiter's token and place when last seen, and since when they have been so.
-    last_seen: (Token, u32, Time),
+    last_seen: (Option<Token>, u32, Time),
 }
 
 impl Waiters {
-    pub fn new() -> Self {
-        let last_seen = (Token::new(0), 0, Time::ZERO);
-        Self { tickets: BTreeMap::new(), check_at: Time::NEVER, last_seen }
-    }
-
     pub fn first(&self) -> Option<Slot> {
         self.tickets.first_key_value().map(|(&(_, slot), _)| slot)
     }
 
     pub fn check_at(&self) -> Time {
-        self.check_at
+        self.check_at.unwrap_or(Time::NEVER)
     }
 
     pub fn add(&mut self, token: Token, slot: Slot, plan: &Plan) {
@@ -62,10 +58,10 @@ impl Waiters {
         let was_first = self.first() == Some(slot);
         let Some(removed) = self.tickets.remove(&(token, slot)) else { return };
         let Some(next) = self.tickets.values().next().filter(|_| was_first) else { return };
-        if self.check_at == Time::NEVER || !cx.pushed || next.named {
+        if self.check_at.is_none() || !cx.pushed || next.named {
             // Behind a holder of our own, a hand-over is likely to make the check needless.
             let pause = if removed.exclusive { 2 * TICK } else { Duration::ZERO };
-            self.check_at = self.check_at.min(cx.now + pause.max(*cx.tuning.poll_pauses.start()));
+            self.check_within(pause, cx);
         }
     }
 
@@ -76,20 +72,25 @@ impl Waiters {
         // A ticket ahead that runs out sends no wake-up, so even a pushed waiter checks then.
         let mut pause = waiting.recheck.max(TICK);
         if self.first() == Some(slot) {
-            self.check_at = Time::NEVER;
+            self.check_at = None;
             if named || !cx.pushed {
                 // A grant that is noticed late is a lease not put to use: at most an eighth of it.
                 let longest = (lease / 8).min(*cx.tuning.poll_pauses.end());
                 pause = pause.min(self.poll_pause(waiting, cx.now)).min(longest);
             }
         }
-        self.check_at = self.check_at.min(cx.now + pause.max(*cx.tuning.poll_pauses.start()));
+        self.check_within(pause, cx);
+    }
+
+    fn check_within(&mut self, pause: Duration, cx: &Context) {
+        self.check_at =
+            Some(self.check_at().min(cx.now + pause.max(*cx.tuning.poll_pauses.start())));
     }
 
     /// Short near the head of the queue, and growing while nothing moves.
     fn poll_pause(&mut self, &Waiting { token, place, .. }: &Waiting, now: Time) -> Duration {
-        if (self.last_seen.0, self.last_seen.1) != (token, place) {
-            self.last_seen = (token, place, now);
+        if (self.last_seen.0, self.last_seen.1) != (Some(token), place) {
+            self.last_seen = (Some(token), place, now);
         }
         match (place.min(Waiting::FAR), now - self.last_seen.2) {
             (0, still) if still < SHORT_HOLD => Duration::ZERO,
@@ -101,8 +102,7 @@ impl Waiters {
     /// The waiters to ask about, if that is due.
     pub fn take_due(&mut self, now: Time) -> Vec<Slot> {
         let mut due = Vec::new();
-        if self.check_at <= now {
-            self.check_at = Time::NEVER;
+        if self.check_at.take_if(|at| *at <= now).is_some() {
             for (&(_, slot), waiter) in self.tickets.iter().take(MOST_CHECKED) {
                 due.push(slot);
                 if waiter.exclusive {

@@ -34,7 +34,7 @@ impl FromStr for TicketId {
 }
 
 /// A client's random id, by which wake-ups find it. It fits an `i64`, and prints in decimal.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct ClientId(pub u64);
 
 impl fmt::Display for ClientId {

@@ -82,7 +82,7 @@ impl Actor {
                     End::Drop => Ok(()),
                     End::Release => guard.release().await,
                     End::Detach(resumers) => {
-                        self.detach(guard, request.get_mode(), resumers, hold).await
+                        self.detach(guard, request.get_mode(), resumers, hold, lease).await
                     }
                 }
             }
@@ -165,9 +165,16 @@ impl Actor {
         Ok(Arc::into_inner(guard).expect("the monitor keeps no guard alive"))
     }
 
-    async fn detach(&self, guard: Guard, mode: Mode, resumers: usize, hold: u64) -> Result<()> {
-        let until = self.server.now() + micros(ms(LEASE));
-        let handle = guard.detach(ms(LEASE)).await?;
+    async fn detach(
+        &self,
+        guard: Guard,
+        mode: Mode,
+        resumers: usize,
+        hold: u64,
+        lease: Duration,
+    ) -> Result<()> {
+        let until = self.server.now() + micros(lease);
+        let handle = guard.detach(lease).await?;
         self.keep(&handle, mode, until);
         sleep(ms(hold)).await;
         self.monitor.lock().spend(handle.key(), handle.token());

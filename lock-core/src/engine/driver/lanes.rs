@@ -28,7 +28,7 @@ use crate::{
         client::{BatchId, Event},
         context::Priority,
     },
-    host::Host,
+    host::{Host, in_destructor},
     store::{Batch, ServerId, Store},
 };
 
@@ -197,7 +197,7 @@ impl Drop for Lane {
         }
         for &id in &self.sent {
             let gone = StoreError::transient("the runtime that was sending has shut down");
-            self.driver.handle_on_drop(Event::Reply(id, Err(gone)));
+            in_destructor(|| self.driver.handle(Event::Reply(id, Err(gone))));
         }
     }
 }

@@ -6,19 +6,23 @@
 pub(super) mod in_place;
 pub(super) mod lanes;
 pub(super) mod tasks;
-mod wakers;
 
-use std::{future::poll_fn, panic::AssertUnwindSafe, sync::Arc, task::Poll};
+use std::{
+    future::poll_fn,
+    panic::AssertUnwindSafe,
+    sync::Arc,
+    task::{Poll, Waker},
+};
 
+use foldhash::HashMap;
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce};
-use wakers::Wakers;
 
 use super::{
-    client::{Client, Event},
+    client::{Client, Event, SMALL_MAP},
     context::{Address, Context, Effect, Priority},
-    ticket::{Action, Plan, State, Ticket},
+    ticket::{Cause, Plan, State, Ticket},
     time::Time,
 };
 use crate::{
@@ -69,15 +73,34 @@ async fn catch_panic<T>(
 }
 
 /// What the mutex guards.
+#[derive(Default)]
 pub(super) struct Shared {
     pub client: Client,
-    pub wakers: Wakers,
-    /// How many leaves have been given up, and why the last one was.
-    pub undelivered: (u64, Option<Error>),
+    /// Why a leave was last given up.
+    pub undelivered: Option<Error>,
+    /// Who waits on each ticket or one-off call.
+    wakers: HashMap<Address, Waker>,
+    /// Waking or dropping a waker can drop a guard, so that waits until the mutex is released.
+    woken: Vec<Waker>,
     /// The latest time that any step was given.
     now: Time,
     /// When the timer task is to run next. It is never set to a time in the past.
     alarm: Time,
+}
+
+impl Shared {
+    pub fn set_waker(&mut self, address: Address, waker: &Waker) {
+        if !self.wakers.get(&address).is_some_and(|known| known.will_wake(waker)) {
+            self.woken.extend(self.wakers.insert(address, waker.clone()));
+        }
+    }
+
+    fn wake(&mut self, address: Address) {
+        self.woken.extend(self.wakers.remove(&address));
+        if self.wakers.is_empty() {
+            self.wakers.shrink_to(SMALL_MAP);
+        }
+    }
 }
 
 pub(super) struct Driver {
@@ -106,15 +129,12 @@ impl Driver {
         sender: Arc<dyn Sender>,
     ) -> Self {
         let (client_id, capabilities) = (ClientId(host.random() >> 1), store.capabilities());
-        let (cx, routing) = (Context::new(capabilities.clone(), tuning.clone()), store.clone());
-        let router = Box::new(move |key: &str| routing.server_of(key));
-        let shared = Shared {
-            client: Client::new(client_id, host.random(), cx, router),
-            wakers: Wakers::default(),
-            undelivered: (0, None),
-            now: Time::ZERO,
-            alarm: Time::NEVER,
-        };
+        let mut cx = Context::default();
+        (cx.capabilities, cx.tuning) = (capabilities.clone(), tuning.clone());
+        let routing = store.clone();
+        let client =
+            Client::new(client_id, host.random(), cx, Box::new(move |key| routing.server_of(key)));
+        let shared = Shared { client, alarm: Time::NEVER, ..Shared::default() };
         Self {
             client_id,
             capabilities,
@@ -159,24 +179,22 @@ impl Driver {
         let (mut ready, mut reports, mut waits) = (Ready::default(), Vec::new(), false);
         while let Some(effect) = shared.client.poll_effect() {
             match effect {
-                Effect::Wake(address) => shared.wakers.wake(address),
+                Effect::Wake(address) => shared.wake(address),
                 Effect::Send(Priority::Request) => ready.requests = true,
                 Effect::Send(_) => ready.renewals = true,
                 Effect::Listen => waits = true,
-                Effect::Undelivered(why) => {
-                    shared.undelivered = (shared.undelivered.0 + 1, Some(why))
-                }
+                Effect::Undelivered(why) => shared.undelivered = Some(why),
                 Effect::Report(report) => reports.extend(Some(report).filter(Report::is_wanted)),
             }
         }
         let alarm = shared.client.poll_timeout().max(now).min(shared.alarm);
         let alarm_moved = std::mem::replace(&mut shared.alarm, alarm) != alarm;
         let flushed = shared.client.is_closed() && !shared.client.has_leaves();
-        let (finished, woken) = (flushed && shared.client.is_empty(), shared.wakers.take_woken());
-        // Waking can run a task's destructor, which may take another step.
+        let (finished, woken) =
+            (flushed && shared.client.is_empty(), std::mem::take(&mut shared.woken));
         drop(shared);
 
-        woken.for_each(|waker| waker.wake());
+        woken.into_iter().for_each(Waker::wake);
         if alarm_moved {
             self.alarm_moved.notify_waiters();
         }
@@ -197,23 +215,13 @@ impl Driver {
         self.step(|shared, now| shared.client.handle(event, now));
     }
 
-    /// [`Self::handle`], for a destructor.
-    pub fn handle_on_drop(&self, event: Event) {
-        in_destructor(|| self.handle(event));
-    }
-
-    pub fn forget_watcher(&self, address: Address, id: u64) {
-        let waker = self.shared.lock().wakers.remove_watcher(address, id);
-        drop(waker);
-    }
-
     /// Looks at what the mutex guards, and changes nothing.
     pub fn peek<T>(&self, look: impl FnOnce(&Shared) -> T) -> T {
         look(&self.shared.lock())
     }
 
-    pub async fn read(&self, query: Query) -> Snapshots {
-        self.sender.read(self, query).await
+    pub fn read(&self, query: Query) -> BoxFuture<'_, Snapshots> {
+        self.sender.read(self, query)
     }
 
     /// Sends one operation until it is answered, in order with the client's others on that key.
@@ -240,7 +248,7 @@ impl Owner {
     /// Waits for the grant, and starts the hold.
     pub async fn take(&self) -> Result<Token> {
         let taken = self.wait(|client, now| {
-            client.handle(Event::Owner(self.address, Action::Take), now);
+            client.handle(Event::Owner(self.address, Cause::Take), now);
             let ticket = client.ticket(self.address)?;
             match ticket.state() {
                 State::Held { token, .. } => Some(Ok(token)),
@@ -260,7 +268,7 @@ impl Owner {
             self.driver.step(|shared, now| match look(&mut shared.client, now) {
                 Some(found) => Poll::Ready(found),
                 None => {
-                    shared.wakers.set_owner(self.address, cx.waker());
+                    shared.set_waker(self.address, cx.waker());
                     Poll::Pending
                 }
             })
@@ -273,8 +281,8 @@ impl Drop for Owner {
     fn drop(&mut self) {
         in_destructor(|| {
             self.driver.step(|shared, now| {
-                shared.client.handle(Event::Owner(self.address, Action::Drop), now);
-                shared.wakers.wake(self.address);
+                shared.client.handle(Event::Owner(self.address, Cause::Drop), now);
+                shared.wake(self.address);
             });
         });
     }
