@@ -331,7 +331,8 @@ impl Ticket {
             (_, State::Waiting { .. }) if self.is_named() => cx.emit(Effect::Wake(self.address)),
             _ => {}
         }
-        if let State::Joining { .. } | State::Detaching { .. } | State::Leaving { .. } = self.state {
+        if let State::Joining { .. } | State::Detaching { .. } | State::Leaving { .. } = self.state
+        {
             self.unanswered_since = None;
         }
     }
