@@ -245,7 +245,9 @@ impl Turn<'_> {
             return Outcome::OtherCapacity(self.queue.capacity);
         }
         if let Some(ticket) = self.queue.find(join.id, None) {
-            ticket.client = self.client;
+            if !ticket.revoked {
+                ticket.client = self.client;
+            }
             return self.renew(join.id, None, join.lease, Duration::ZERO);
         }
         self.queue.capacity = join.capacity;

@@ -143,6 +143,7 @@ async fn a_join_that_was_given_up_never_goes_out() {
     });
     let cycles = tokio::task::spawn_blocking(|| other_thread.join()).await.unwrap().unwrap();
     assert!(cycles.iter().all(Result::is_ok), "{cycles:?}");
+    sleep(ms(100)).await;
     assert_eq!(locks.status("second").await.unwrap().holders, []);
 }
 

@@ -105,7 +105,7 @@ impl Dice<'_> {
                 4..=6 => Op::Transfer { from: id, to: self.new_id(), token: sure, lease },
                 7 => Op::Transfer { from: id, to: other_id, token: sure, lease },
                 8 => Op::Transfer { from: self.new_id(), to: id, token: sure, lease },
-                9 if !self.is_anothers_revoked(id) => self.join(id, lease),
+                9 => self.join(id, lease),
                 10 => Op::Renew { id, token: wrong, lease, min_hold: Duration::ZERO },
                 _ => Op::Leave { id, token: wrong, durable: true },
             };
@@ -152,12 +152,6 @@ impl Dice<'_> {
             Some(ticket) => (ticket.id, Some(ticket.token).filter(|t| t.get() <= self.known_to)),
             None => (self.new_id(), Some(Token::new(self.known_to))),
         }
-    }
-
-    /// `Queue` gives such a ticket to a client that joins with its id, while `Outcome::Revoked`
-    /// says that it is left as it was. Nothing depends on which, so stores may do either.
-    fn is_anothers_revoked(&self, id: TicketId) -> bool {
-        self.queue.tickets().any(|t| t.id == id && t.revoked && t.client != self.client)
     }
 
     fn new_id(&mut self) -> TicketId {

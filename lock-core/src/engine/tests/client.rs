@@ -53,7 +53,9 @@ fn a_lock_and_its_release_leave_nothing() {
 #[test]
 fn each_server_has_batches_of_its_own() {
     let mut client = client();
-    ["a1", "b1", "a2"].map(|key| join(&mut client, key, 0));
+    for key in ["a1", "b1", "a2"] {
+        join(&mut client, key, 0);
+    }
     let room = |server: ServerId| (server.0 == b'b'.into()).then_some(Priority::Request);
     let (_, batch) = client.poll_batch(room, at(0)).unwrap();
     assert_eq!((batch.keys.len(), &*batch.keys[0].key), (1, "b1"));
@@ -84,7 +86,8 @@ fn a_batch_that_has_timed_out_is_sent_again_and_its_reply_ignored() {
     let address = join(&mut client, "a", 0);
     let (first, batch) = poll(&mut client, Priority::Request, 0).unwrap();
     assert_eq!(client.poll_timeout(), at(240));
-    [240, 241].map(|now| client.handle(Event::Timer, at(now)));
+    client.handle(Event::Timer, at(240));
+    client.handle(Event::Timer, at(241));
     let (_, again) = poll(&mut client, Priority::Request, 241).unwrap();
     assert_eq!(again.keys[0].ops, batch.keys[0].ops);
     client.handle(Event::Reply(first, Ok(vec![Ok(vec![granted(1)])])), at(242));
