@@ -38,19 +38,15 @@ pub(crate) enum Report {
 }
 
 impl Report {
-    fn is_routine(&self) -> bool {
-        matches!(self, Self::Granted { .. } | Self::Ended { loss: Loss::Released, .. })
-    }
-
-    /// Whether it is worth keeping until the engine's mutex is released.
-    pub fn is_wanted(&self) -> bool {
-        !self.is_routine() || cfg!(feature = "metrics") || tracing::enabled!(Level::DEBUG)
+    /// Whether anyone can be listening for an uneventful lock and release.
+    pub fn wants_routine() -> bool {
+        cfg!(feature = "metrics") || LevelFilter::current() >= Level::DEBUG
     }
 
     pub fn publish(self) {
         #[cfg(feature = "metrics")]
         self.measure();
-        if self.is_routine() {
+        if let Self::Granted { .. } | Self::Ended { loss: Loss::Released, .. } = self {
             // This is the caller's own task, and so its span.
             return self.log();
         }

@@ -99,8 +99,10 @@ impl Queues {
 
 impl Inner {
     fn apply(&mut self, client: ClientId, ops: &KeyOps, now: u64, mail: &mut Mail) -> Reply {
-        let fresh = || Queue::after(self.last_token);
-        let queue = self.queues.entry(ops.key.clone()).or_insert_with(fresh);
+        let queue = match self.queues.get_mut(&ops.key) {
+            Some(queue) => queue,
+            None => self.queues.entry(ops.key.clone()).or_insert(Queue::after(self.last_token)),
+        };
         let outcomes = queue.apply(client, &ops.ops, Now::exactly(now), mail);
         self.last_token = self.last_token.max(queue.last_token());
         if queue.is_empty() {

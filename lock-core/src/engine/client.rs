@@ -4,7 +4,7 @@
 //! asks for batches, effects and the time of its next timer.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, VecDeque},
     sync::Arc,
     time::Duration,
 };
@@ -52,6 +52,7 @@ pub(super) struct BatchId {
 }
 
 struct InFlight {
+    id: BatchId,
     sent_at: Time,
     keys: Vec<KeyId>,
 }
@@ -65,6 +66,7 @@ struct Server {
     last_failure: Option<StoreError>,
 }
 
+#[derive(Default)]
 struct Entry {
     key: Key,
     server: ServerId,
@@ -84,10 +86,13 @@ pub(super) struct Client {
     keys: HashMap<KeyId, Box<Entry>>,
     key_ids: HashMap<Arc<str>, KeyId>,
     /// The tickets whose id does not show their address.
-    named: BTreeSet<(TicketId, Address)>,
-    keys_with_leaves: usize,
-    servers: BTreeMap<ServerId, Server>,
-    batches: BTreeMap<BatchId, InFlight>,
+    named: BTreeMap<Address, TicketId>,
+    /// The last key to go. The next one takes its memory.
+    spare: Option<Box<Entry>>,
+    /// By their ids.
+    servers: Vec<Server>,
+    /// In the order of their ids.
+    batches: VecDeque<InFlight>,
     timers: Timers,
     closed: bool,
 }
@@ -102,7 +107,7 @@ impl Client {
         let (origin, id) = (plan.origin, self.open_key(key, now)?);
         let address = self.update(id, |key, cx| key.join(plan, cx)).ok_or(Error::Closed)?;
         if let Origin::Named { waiting, .. } = origin {
-            self.named.insert((waiting, address));
+            self.named.insert(address, waiting);
         }
         Ok(address)
     }
@@ -117,21 +122,18 @@ impl Client {
         self.cx.now = now;
         match event {
             Event::Owner(address, cause) => {
-                if matches!(cause, Cause::Drop)
-                    && !self.named.is_empty()
-                    && let Some(Origin::Named { waiting, .. }) =
-                        self.ticket(address).map(|ticket| ticket.plan().origin)
-                {
-                    self.named.remove(&(waiting, address));
+                if let Cause::Drop = cause {
+                    self.named.remove(&address);
                 }
                 self.pass(address, Input::Cause(cause));
             }
             Event::Reply(id, replies) => self.on_reply(id, replies),
+            Event::Wakeup(wakeup) if self.ticket(address_in(wakeup.id)).is_some() => {
+                self.pass(address_in(wakeup.id), Input::Wakeup(wakeup));
+            }
             Event::Wakeup(wakeup) => {
-                let named = self.named.range((wakeup.id, Address { key: 0, slot: 0 })..);
-                let named = named.map_while(|&(id, address)| (id == wakeup.id).then_some(address));
-                for address in named.collect::<Vec<_>>().into_iter().chain([address_in(wakeup.id)])
-                {
+                let named = self.named.iter().filter(|&(_, &id)| id == wakeup.id);
+                for address in named.map(|(&address, _)| address).collect::<Vec<_>>() {
                     self.pass(address, Input::Wakeup(wakeup));
                 }
             }
@@ -157,7 +159,9 @@ impl Client {
         room: impl Fn(ServerId) -> Option<Priority>,
         now: Time,
     ) -> Option<(BatchId, Batch)> {
-        for (&server, Server { ready, last_round_trip, .. }) in &mut self.servers {
+        for (server, Server { ready, last_round_trip, .. }) in
+            (0..).map(ServerId).zip(&mut self.servers)
+        {
             let Some(lowest) = room(server) else { continue };
             let (mut ids, mut keys, mut ops, mut timeout) = (vec![], vec![], 0, Duration::MAX);
             while keys.len() < self.cx.tuning.batch_keys
@@ -176,7 +180,8 @@ impl Client {
             if !keys.is_empty() {
                 self.serial = self.serial.wrapping_add(1);
                 let id = BatchId { times_out_at: now + timeout, server, serial: self.serial };
-                self.batches.insert(id, InFlight { sent_at: now, keys: ids });
+                let place = self.batches.partition_point(|batch| batch.id < id);
+                self.batches.insert(place, InFlight { id, sent_at: now, keys: ids });
                 return Some((id, Batch::new(self.id, keys, timeout)));
             }
         }
@@ -185,8 +190,7 @@ impl Client {
 
     /// When it next needs [`Event::Timer`].
     pub fn poll_timeout(&self) -> Time {
-        let batch = self.batches.first_key_value().map_or(Time::NEVER, |(id, _)| id.times_out_at);
-        batch.min(self.timers.next())
+        self.timers.next().min(self.batches.front().map_or(Time::NEVER, |it| it.id.times_out_at))
     }
 
     pub fn poll_effect(&mut self) -> Option<Effect> {
@@ -203,12 +207,12 @@ impl Client {
 
     /// Whether a key of at least this priority may be waiting for a batch.
     pub fn has_ready(&self, lowest: Priority) -> bool {
-        let mut lists = self.servers.values().flat_map(|server| &server.ready[..=lowest as usize]);
+        let mut lists = self.servers.iter().flat_map(|server| &server.ready[..=lowest as usize]);
         lists.any(|keys| !keys.is_empty())
     }
 
     pub fn has_leaves(&self) -> bool {
-        self.keys_with_leaves > 0
+        self.cx.leaves > 0
     }
 
     pub fn has_leaves_on(&self, key: &str) -> bool {
@@ -216,7 +220,7 @@ impl Client {
     }
 
     pub fn last_failure(&self) -> Option<StoreError> {
-        self.servers.values().find_map(|server| server.last_failure.clone())
+        self.servers.iter().find_map(|server| server.last_failure.clone())
     }
 
     pub fn is_pushed(&self) -> bool {
@@ -236,13 +240,16 @@ impl Client {
             return Err(Error::Closed);
         }
         self.cx.now = now;
-        Ok(*self.key_ids.entry(name.clone()).or_insert_with(|| {
-            self.serial = self.serial.wrapping_add(1);
-            let key = Key::new(self.serial, name.clone());
-            let entry = Entry { key, server: ServerId::default(), timer: Time::NEVER };
-            self.keys.insert(self.serial, Box::new(entry));
-            self.serial
-        }))
+        if let Some(&id) = self.key_ids.get(name) {
+            return Ok(id);
+        }
+        self.serial = self.serial.wrapping_add(1);
+        let mut entry = self.spare.take().unwrap_or_default();
+        entry.key.reset(self.serial, name.clone());
+        entry.timer = Time::NEVER;
+        self.keys.insert(self.serial, entry);
+        self.key_ids.insert(name.clone(), self.serial);
+        Ok(self.serial)
     }
 
     fn pass(&mut self, address: Address, input: Input) {
@@ -259,27 +266,23 @@ impl Client {
     }
 
     /// Runs a step on a key, and brings everything that depends on its state up to date.
-    fn update<T>(
-        &mut self,
-        id: KeyId,
-        step: impl FnOnce(&mut Key, &mut Context) -> T,
-    ) -> Option<T> {
+    fn update<T>(&mut self, id: KeyId, run: impl FnOnce(&mut Key, &mut Context) -> T) -> Option<T> {
         let Entry { key, server, timer } = &mut **self.keys.get_mut(&id)?;
-        let ready = |key: &Key| if let &Phase::Ready(at) = key.phase() { Some(at) } else { None };
-        let (was_ready, had_leaves) = (ready(key), key.has_leaves());
-        let output = step(key, &mut self.cx);
-        self.keys_with_leaves += usize::from(key.has_leaves());
-        self.keys_with_leaves -= usize::from(had_leaves);
+        let ready = |key: &Key| if let Phase::Ready(at) = key.phase() { Some(at) } else { None };
+        let was_ready = ready(key);
+        let output = run(key, &mut self.cx);
         if let Some(priority) = ready(key).filter(|&priority| was_ready != Some(priority)) {
             *server = self.router.as_ref().map_or(*server, |server_of| server_of(key.name()));
-            self.servers.entry(*server).or_default().ready[priority as usize].push_back(id);
+            let index = usize::from(server.0);
+            self.servers.resize_with(self.servers.len().max(index + 1), Server::default);
+            self.servers[index].ready[priority as usize].push_back(id);
             self.cx.emit(Effect::Send(priority));
         }
         // While it is in flight the key stays, so that its next batch cannot overtake.
-        if key.is_empty() && !matches!(key.phase(), Phase::InFlight(_)) {
+        if key.is_empty() && key.phase() != Phase::InFlight {
             self.timers.cancel(id, *timer);
             self.key_ids.remove(key.name());
-            self.keys.remove(&id);
+            self.spare = self.keys.remove(&id);
             self.shrink();
         } else {
             self.timers.set(id, timer, key.due());
@@ -293,13 +296,17 @@ impl Client {
             self.keys.shrink_to_fit();
             self.key_ids.shrink_to_fit();
             self.cx.effects.shrink_to_fit();
-            let lists = self.servers.values_mut().flat_map(|server| &mut server.ready);
+            let lists = self.servers.iter_mut().flat_map(|server| &mut server.ready);
             lists.for_each(VecDeque::shrink_to_fit);
         }
     }
 
     fn on_reply(&mut self, id: BatchId, replies: Result<Vec<Reply>, StoreError>) {
-        let Some(InFlight { sent_at, keys }) = self.batches.remove(&id) else { return };
+        let place = self.batches.binary_search_by_key(&id, |batch| batch.id).ok();
+        let Some(InFlight { sent_at, keys, .. }) = place.and_then(|at| self.batches.remove(at))
+        else {
+            return;
+        };
         let round_trip = replies.is_ok().then(|| self.cx.now - sent_at);
         let (mut replies, mut failure) = (replies.map(Vec::into_iter), None);
         for key in keys {
@@ -309,7 +316,7 @@ impl Client {
             };
             failure = failure.or(self.update(key, |key, cx| key.on_reply(reply, cx)).flatten());
         }
-        let server = self.servers.entry(id.server).or_default();
+        let server = &mut self.servers[usize::from(id.server.0)];
         if let Some(error) = failure.clone() {
             let repeat = server.last_failure.is_some();
             self.cx.emit(Effect::Report(Report::StoreFailed { error, repeat }));
@@ -320,16 +327,16 @@ impl Client {
 
     /// The client gives batches up by itself, as their sender's runtime may be blocked.
     fn on_timer(&mut self) {
-        while let Some((&id, batch)) = self.batches.first_key_value()
+        while let Some(&InFlight { id, sent_at, .. }) = self.batches.front()
             && id.times_out_at <= self.cx.now
         {
-            self.on_reply(id, Err(StoreError::silence(id.times_out_at - batch.sent_at)));
+            self.on_reply(id, Err(StoreError::silence(id.times_out_at - sent_at)));
         }
         for _ in 0..STEP_TIMERS {
             let Some(id) = self.timers.pop_due(self.cx.now) else { break };
             let Some(entry) = self.keys.get_mut(&id) else { continue };
             entry.timer = Time::NEVER;
-            let failure = self.servers.get(&entry.server).and_then(|s| s.last_failure.clone());
+            let failure = self.servers[usize::from(entry.server.0)].last_failure.clone();
             self.update(id, |key, cx| key.on_timer(failure, cx));
         }
     }

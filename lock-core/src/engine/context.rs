@@ -43,7 +43,7 @@ pub(super) enum Effect {
     /// Listen for wake-ups, as a ticket has to wait.
     Listen,
     /// Tell `close` that a leave was given up.
-    Undelivered(Error),
+    Undelivered(Box<Error>),
     /// Log and count this.
     Report(Report),
 }
@@ -56,6 +56,8 @@ pub(super) struct Context {
     pub awake_since: Time,
     /// Whether wake-ups are arriving. If not, waiters poll.
     pub pushed: bool,
+    /// How many leaves are unanswered.
+    pub leaves: usize,
     pub capabilities: Capabilities,
     pub tuning: Tuning,
     pub effects: VecDeque<Effect>,
@@ -79,16 +81,16 @@ pub(super) struct KeyState {
 
 impl KeyState {
     /// For a request whose turn has not come. A key whose grant is withheld is not known to be busy.
-    pub fn not_granted(&self, timeout: Duration) -> Error {
-        match &self.withheld {
+    pub fn not_granted(&self, timeout: Duration) -> Box<Error> {
+        Box::new(match &self.withheld {
             Some(reason) => Error::store(&self.name, StoreError::transient(&**reason)),
             None => Error::Timeout { key: self.name.to_string(), timeout },
-        }
+        })
     }
 
     /// For an operation with no reply. If it never got a batch, its server's failure says why.
-    pub fn unanswered(&self, server_failure: Option<StoreError>, waited: Duration) -> Error {
+    pub fn unanswered(&self, server_failure: Option<StoreError>, waited: Duration) -> Box<Error> {
         let cause = self.failure.clone().or(server_failure);
-        Error::store(&self.name, cause.unwrap_or_else(|| StoreError::silence(waited)))
+        Error::store(&self.name, cause.unwrap_or_else(|| StoreError::silence(waited))).into()
     }
 }

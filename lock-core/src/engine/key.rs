@@ -5,6 +5,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    mem,
     sync::Arc,
     time::Duration,
 };
@@ -36,7 +37,7 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(4);
 /// What even a short lease's timeout can grow to: enough to connect with TLS over a slow network.
 const TIME_TO_CONNECT: Duration = Duration::from_secs(2);
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum Phase {
     #[default]
     Idle,
@@ -44,11 +45,8 @@ pub(super) enum Phase {
     /// yet. Sent now, they would make the leave that ends the run wait for their reply.
     Gathering,
     Ready(Priority),
-    /// For each operation, whose reply it is. A leave of two ids has one reply.
-    InFlight(Vec<Option<(Need, Slot)>>),
-    BackingOff {
-        until: Time,
-    },
+    InFlight,
+    BackingOff(Time),
 }
 
 struct Entry {
@@ -78,23 +76,26 @@ pub(super) struct Key {
     tickets: BTreeMap<Slot, Box<Entry>>,
     calls: BTreeMap<Slot, Call>,
     unanswered: BTreeSet<(Need, Slot)>,
-    /// How many tickets have each length of lease.
-    leases: BTreeMap<Duration, usize>,
+    /// For each operation in flight, whose reply it is. A leave of two ids has one reply.
+    sent: Vec<Option<(Need, Slot)>>,
+    leases: BTreeSet<(Duration, Slot)>,
     waiters: Waiters,
     timers: Timers,
 }
 
 impl Key {
-    pub fn new(id: KeyId, name: Arc<str>) -> Self {
-        Self { id, state: KeyState { name, ..KeyState::default() }, ..Self::default() }
+    /// Makes a new or empty key another. Its collections keep their memory.
+    pub fn reset(&mut self, id: KeyId, name: Arc<str>) {
+        (self.id, self.state) = (id, KeyState { name, failure: None, withheld: None });
+        (self.phase, self.failures, self.send_by) = (Phase::Idle, 0, None);
     }
 
     pub fn name(&self) -> &Arc<str> {
         &self.state.name
     }
 
-    pub fn phase(&self) -> &Phase {
-        &self.phase
+    pub fn phase(&self) -> Phase {
+        self.phase
     }
 
     pub fn ticket(&self, slot: Slot) -> Option<&Ticket> {
@@ -115,7 +116,7 @@ impl Key {
 
     pub fn join(&mut self, plan: Plan, cx: &mut Context) -> Address {
         let address = self.add_request();
-        *self.leases.entry(plan.lease).or_default() += 1;
+        self.leases.insert((plan.lease, address.slot));
         // A join that will queue does not cut a gathering short.
         self.send_by = self.send_by.filter(|_| !plan.once).or(Some(Time::ZERO));
         // A timer that is set for before the first renewal need not be moved for it.
@@ -191,9 +192,11 @@ impl Key {
         if ticket.need() != need {
             if let Some(need) = need {
                 self.unanswered.remove(&(need, slot));
+                cx.leaves -= usize::from(need == Need::Leave);
             }
             if let Some(need) = ticket.need() {
                 self.unanswered.insert((need, slot));
+                cx.leaves += usize::from(need == Need::Leave);
                 self.send_by = Some(Time::ZERO);
             }
         }
@@ -210,11 +213,7 @@ impl Key {
             return self.timers.set(slot, timer, ticket.due(cx));
         }
         self.timers.cancel(slot, *timer);
-        let lease = ticket.plan().lease;
-        match self.leases.get_mut(&lease) {
-            Some(count @ 2..) => *count -= 1,
-            _ => drop(self.leases.remove(&lease)),
-        }
+        self.leases.remove(&(ticket.plan().lease, slot));
         self.tickets.remove(&slot);
     }
 
@@ -232,9 +231,9 @@ impl Key {
         for slot in self.waiters.take_due(cx.now) {
             self.update(slot, Input::Cause(Cause::Check), cx);
         }
-        self.phase = match (&self.phase, self.unanswered.first()) {
-            (Phase::InFlight(_), _) => return,
-            (&Phase::BackingOff { until }, _) if cx.now < until => return,
+        self.phase = match (self.phase, self.unanswered.first()) {
+            (Phase::InFlight, _) => return,
+            (Phase::BackingOff(until), _) if cx.now < until => return,
             (_, None) => {
                 self.send_by = None;
                 Phase::Idle
@@ -247,22 +246,23 @@ impl Key {
     }
 
     fn has(&self, need: Need) -> bool {
-        self.unanswered.range((need, 0)..).next().is_some_and(|&(found, _)| found == need)
+        // Most keys have nothing that ranks so high, which is quicker to see than a search.
+        self.unanswered.first().is_some_and(|&(first, _)| first <= need)
+            && self.unanswered.range((need, 0)..=(need, Slot::MAX)).next().is_some()
     }
 
     /// The operations of a key that is ready. They are in flight until [`Self::on_reply`].
     pub fn send(&mut self, now: Time) -> KeyOps {
-        let count = self.unanswered.len().min(BATCH_OPS);
-        let (mut ops, mut sent) = (Vec::with_capacity(count), Vec::with_capacity(count));
-        for &(need, slot) in self.unanswered.iter().take(count) {
+        let mut ops = Vec::with_capacity(self.unanswered.len().min(BATCH_OPS));
+        for &(need, slot) in self.unanswered.iter().take(BATCH_OPS) {
             match self.tickets.get_mut(&slot) {
                 Some(entry) => entry.ticket.send(&mut ops, now),
                 None => ops.extend(self.calls.get(&slot).map(|call| call.op.clone())),
             }
-            sent.resize(ops.len() - 1, None);
-            sent.push(Some((need, slot)));
+            self.sent.resize(ops.len() - 1, None);
+            self.sent.push(Some((need, slot)));
         }
-        (self.phase, self.send_by) = (Phase::InFlight(sent), None);
+        (self.phase, self.send_by) = (Phase::InFlight, None);
         KeyOps { key: self.state.name.clone(), ops }
     }
 
@@ -276,14 +276,12 @@ impl Key {
     }
 
     fn shortest_lease(&self) -> Duration {
-        self.leases.first_key_value().map_or(limits::DEFAULT_LEASE, |(&lease, _)| lease)
+        self.leases.first().map_or(limits::DEFAULT_LEASE, |&(lease, _)| lease)
     }
 
     /// Takes in the reply to what is in flight, and gives its failure, if it is one.
     pub fn on_reply(&mut self, reply: Reply, cx: &mut Context) -> Option<StoreError> {
-        let Phase::InFlight(sent) = std::mem::replace(&mut self.phase, Phase::Idle) else {
-            return None;
-        };
+        let mut sent = mem::take(&mut self.sent);
         let reply = reply.and_then(|outcomes| match outcomes.len() == sent.len() {
             true => Ok(outcomes),
             false => Err(StoreError::permanent("the store's reply does not fit the batch")),
@@ -291,15 +289,15 @@ impl Key {
         self.state.failure = reply.as_ref().err().cloned();
         match reply {
             Ok(outcomes) => {
-                self.failures = 0;
-                for (sent, outcome) in sent.into_iter().zip(outcomes) {
-                    if let Some((need, slot)) = sent {
-                        self.on_outcome(need, slot, outcome, cx);
-                    }
+                (self.phase, self.failures) = (Phase::Idle, 0);
+                for (sent, outcome) in sent.iter().zip(outcomes) {
+                    sent.inspect(|&(need, slot)| self.on_outcome(need, slot, outcome, cx));
                 }
             }
             Err(error) => self.on_failure(&sent, &error, cx),
         }
+        sent.clear();
+        self.sent = sent;
         self.settle(cx);
         self.state.failure.clone()
     }
@@ -308,13 +306,10 @@ impl Key {
         if self.calls.contains_key(&slot) {
             return self.end_call(slot, Ok(outcome), cx);
         }
-        let Outcome::Waiting(waiting) = &outcome else {
-            if let Outcome::Granted(_) = outcome {
-                self.state.withheld = None;
-            }
+        let Outcome::Waiting(waiting) = outcome.clone() else {
+            self.state.withheld.take_if(|_| outcome.token().is_some());
             return self.update(slot, Input::Reply(need, outcome), cx);
         };
-        let waiting = waiting.clone();
         if let (None, Some(reason)) = (&self.state.withheld, waiting.withheld.clone()) {
             cx.emit(Effect::Report(Report::Withheld { key: self.state.name.clone(), reason }));
         }
@@ -328,18 +323,17 @@ impl Key {
         for &(_, slot) in sent.iter().flatten().filter(|_| error.is_permanent()) {
             let error = Error::store(&self.state.name, error.clone());
             self.end_call(slot, Err(error.clone()), cx);
-            self.update(slot, Input::Cause(Cause::Refuse(error)), cx);
+            self.update(slot, Input::Cause(Cause::Refuse(error.into())), cx);
         }
         let longest = LONGEST_BACK_OFF.min(self.shortest_lease() / 20);
         let until = cx.now + back_off(FIRST_BACK_OFF, self.failures, longest);
-        (self.phase, self.failures) =
-            (Phase::BackingOff { until }, self.failures.saturating_add(1));
+        (self.phase, self.failures) = (Phase::BackingOff(until), self.failures.saturating_add(1));
     }
 
     /// When [`Self::on_timer`] next has something to do.
     pub fn due(&self) -> Time {
         self.timers.next().min(self.waiters.check_at()).min(match self.phase {
-            Phase::BackingOff { until } => until,
+            Phase::BackingOff(until) => until,
             Phase::Gathering => self.send_by.unwrap_or(Time::ZERO),
             _ => Time::NEVER,
         })
@@ -352,7 +346,7 @@ impl Key {
                 entry.timer = Time::NEVER;
                 self.update(slot, Input::Timer(server_failure), cx);
             } else {
-                self.end_call(slot, Err(self.state.unanswered(server_failure, CALL_TIMEOUT)), cx);
+                self.end_call(slot, Err(*self.state.unanswered(server_failure, CALL_TIMEOUT)), cx);
             }
         }
         self.settle(cx);

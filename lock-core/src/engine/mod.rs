@@ -89,22 +89,23 @@ impl Engine {
         })
     }
 
-    /// Joins the queue, and waits for the grant.
-    async fn guard(&self, request: &Request, plan: Plan) -> Result<Guard> {
-        if let Some(name) = request.get_name() {
+    /// Joins the queue, and waits for the grant. `vary` changes the plan from that of a plain lock.
+    async fn guard(&self, request: Request, vary: impl FnOnce(&mut Plan)) -> Result<Guard> {
+        if let (key, Some(name)) = (request.key(), request.get_name()) {
             return Err(Error::Invalid(format!(
-                "key {:?}: the request named {name:?} needs lock_detached, as a repeat could not \
-                 share a guard",
-                request.key()
+                "key {key:?}: the request named {name:?} needs lock_detached, as a repeat could not \
+                 share a guard"
             )));
         }
-        let granted = async {
-            let owner = self.driver().join(&request.key, plan)?;
-            // A store that runs in place never makes its caller yield, so a loop would starve others.
-            tokio::task::consume_budget().await;
-            Ok(Guard::new(request.key.clone(), owner.take().await?, Held::new(owner)))
+        let owner = {
+            let mut plan = self.plan(&request)?;
+            vary(&mut plan);
+            self.driver().join(&request.key, plan)?
         };
-        granted.instrument(span(request)).await
+        // A store that runs in place never makes its caller yield, so a loop would starve others.
+        tokio::task::consume_budget().await;
+        let token = owner.take().instrument(span(&request)).await?;
+        Ok(Guard::new(request.key, token, Held::new(owner)))
     }
 
     fn check_open(&self) -> Result<()> {
@@ -120,11 +121,11 @@ fn span(request: &Request) -> Span {
 #[async_trait]
 impl DistributedLock for Engine {
     async fn acquire(&self, request: Request) -> Result<Guard> {
-        self.guard(&request, self.plan(&request)?).await
+        self.guard(request, |_| {}).await
     }
 
     async fn try_acquire(&self, request: Request) -> Result<Option<Guard>> {
-        match self.guard(&request, Plan { once: true, ..self.plan(&request)? }).await {
+        match self.guard(request, |plan| plan.once = true).await {
             Err(Error::Timeout { .. }) => Ok(None),
             granted => granted.map(Some),
         }
@@ -181,7 +182,7 @@ impl DistributedLock for Engine {
         let plan = Plan { expiry: Duration::MAX, ..self.plan(&request)? };
         self.driver().capabilities.check_detached_hold(request.key(), hold)?;
         let Some(name) = request.get_name() else {
-            return self.guard(&request, plan).await?.detach(hold).await;
+            return self.guard(request, |own| *own = plan).await?.detach(hold).await;
         };
         named::acquire(self.driver(), &request.key, name, plan, hold)
             .instrument(span(&request))
@@ -217,7 +218,7 @@ impl DistributedLock for Engine {
         // The ticket may carry a minimum hold that this client knows nothing of, so its leave may
         // not free the key.
         let origin = Origin::Resumed { from: handle.ticket(), token: handle.token() };
-        self.guard(&request, Plan { origin, hands_over: false, ..self.plan(&request)? }).await
+        self.guard(request, |plan| (plan.origin, plan.hands_over) = (origin, false)).await
     }
 }
 

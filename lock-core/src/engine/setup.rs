@@ -71,7 +71,7 @@ impl Setup {
         match self.requests {
             Requests::Background => lanes::start(background.clone(), background),
             Requests::Caller(store, host) => lanes::start(background, (store, host)),
-            Requests::InPlace(host) => in_place::start(background.0, host, &*background.1),
+            Requests::InPlace(host) => in_place::start((background.0, host), &*background.1),
         }
     }
 }

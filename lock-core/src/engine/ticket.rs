@@ -125,11 +125,11 @@ pub(super) enum Cause {
     /// It is to ask the store where it stands.
     Check,
     Lose(Loss),
-    Refuse(Error),
+    Refuse(Box<Error>),
     /// The store has applied its leave or detach.
     Confirm,
     /// The store has dropped the ticket by now, though no leave got through.
-    GiveUp(Error),
+    GiveUp(Box<Error>),
     Close,
 }
 
@@ -228,7 +228,7 @@ impl Ticket {
         use {Cause::*, Progress::*, State::*};
         let (now, Plan { origin, once, hands_over, timeout, .. }) = (cx.now, &self.plan);
         let min_hold = if self.plan.min_hold.is_zero() { Settled } else { Unasked };
-        let lost = |loss| Some(Err(Error::lost(&key.name, loss)));
+        let lost = |loss| Some(Err(Error::lost(&key.name, loss).into()));
         let (next, answer) = match (self.state, cause) {
             (Joining { early_grant, check, .. }, Queued(token, follows)) => match early_grant {
                 Some(early) if early == token => (Granted { token, min_hold }, None),
@@ -269,7 +269,7 @@ impl Ticket {
                 }
             }
             (Joining { .. } | Waiting { .. } | Granted { .. }, Close) => {
-                (self.leaving(None), Some(Err(Error::Closed)))
+                (self.leaving(None), Some(Err(Error::Closed.into())))
             }
             (Held { token, since, margin }, Watch(asked)) => {
                 (Held { token, since, margin: margin.max(asked) }, None)
@@ -292,7 +292,7 @@ impl Ticket {
             _ => return,
         };
         if self.answer.is_none() && answer.is_some() {
-            self.answer = answer.map(|answer| answer.map_err(Box::new));
+            self.answer = answer;
             cx.emit(Effect::Wake(self.address));
         }
         let former = mem::replace(&mut self.state, next);
@@ -317,12 +317,14 @@ impl Ticket {
     fn on_change(&mut self, former: State, key: &KeyState, cx: &mut Context) {
         match (former, self.state) {
             (State::Held { since, .. }, _) => {
-                let (key, held) = (key.name.clone(), cx.now - since);
                 let loss = self.validity(cx.now).err().unwrap_or(Loss::Released);
                 cx.emit(Effect::Wake(self.address));
-                cx.emit(Effect::Report(Report::Ended { key, loss, held }));
+                if loss != Loss::Released || Report::wants_routine() {
+                    let (key, held) = (key.name.clone(), cx.now - since);
+                    cx.emit(Effect::Report(Report::Ended { key, loss, held }));
+                }
             }
-            (_, State::Held { token, .. }) => {
+            (_, State::Held { token, .. }) if Report::wants_routine() => {
                 let (key, waited) = (key.name.clone(), cx.now - self.started);
                 cx.emit(Effect::Report(Report::Granted { key, token, waited }));
             }
@@ -374,7 +376,7 @@ impl Ticket {
         };
         // The store refused this copy of the join, so it stored nothing.
         *copies -= 1;
-        Some(Cause::Refuse(refusal))
+        Some(Cause::Refuse(refusal.into()))
     }
 
     /// The store has the ticket. This is the only way to a longer validity.
@@ -501,22 +503,21 @@ impl Ticket {
 
     /// When its guard is about to end, or it stops waiting for its turn or for the store's reply.
     fn next_change_at(&self, cx: &Context) -> Time {
-        let (timeout, asked) = (self.times_out_at(), self.unanswered_since.unwrap_or(Time::NEVER));
-        let (awake, slow, lease) =
-            (asked.max(cx.awake_since), cx.tuning.slow_answer, self.plan.lease);
-        let for_reply = match timeout {
+        let (asked, lease) = (self.unanswered_since.unwrap_or(Time::NEVER), self.plan.lease);
+        let (awake, slow) = (asked.max(cx.awake_since), cx.tuning.slow_answer);
+        let for_reply = || match self.times_out_at() {
             Time::NEVER => awake + lease.max(slow),
             // However short the timeout, a free key gets the time that one reply takes.
-            _ => timeout.max(awake + slow),
+            timeout => timeout.max(awake + slow),
         };
         match self.state {
-            State::Joining { .. } => for_reply,
-            State::Waiting { .. } => timeout.min(for_reply),
+            State::Joining { .. } => for_reply(),
+            State::Waiting { .. } => self.times_out_at().min(for_reply()),
             // Leaving now could keep the key taken for the whole minimum hold, with no job run.
             State::Granted { min_hold: Progress::Wanted | Progress::Sent, .. } => {
-                for_reply.max(awake + CALL_TIMEOUT)
+                for_reply().max(awake + CALL_TIMEOUT)
             }
-            State::Granted { .. } => for_reply.max(self.lease.useful_until()),
+            State::Granted { .. } => for_reply().max(self.lease.useful_until()),
             State::Held { since, margin, .. } => {
                 self.lease.valid_until().min(since + self.plan.expiry) - margin
             }

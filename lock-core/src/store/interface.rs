@@ -94,6 +94,6 @@ pub struct KeyOps {
     pub ops: Vec<Op>,
 }
 
-/// Tells a store's servers apart. It should stay the same for as long as its server has the key.
+/// Numbers a store's servers, from 0. It should stay the same while that server has the key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ServerId(pub u16);

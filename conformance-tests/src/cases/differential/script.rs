@@ -72,7 +72,7 @@ impl Style {
         let mut queue = reference.queue.clone();
         let count = random.usize(1..=self.most_ops);
         let next = |_| {
-            let op = Dice { style: self, random, queue: &queue, client, known_to, short }.op();
+            let op = Dice { style: self, random, queue: &queue, known_to, short }.op();
             queue.apply(client, std::slice::from_ref(&op), reference.now(), &mut Vec::new());
             op
         };
@@ -85,7 +85,6 @@ struct Dice<'a> {
     style: Style,
     random: &'a mut Rng,
     queue: &'a Queue,
-    client: ClientId,
     /// Later tokens are issued in this batch, so its sender cannot know them.
     known_to: u64,
     short: bool,

@@ -5,12 +5,12 @@ use std::{sync::Arc, time::Duration};
 use futures_util::FutureExt;
 use tokio::time::sleep;
 
-use super::{Driver, Query, Ready, Sender, Shared, Snapshots, catch_panic, tasks};
+use super::{Driver, Query, Ready, Sender, Shared, Snapshots, Way, catch_panic, no_clock, tasks};
 use crate::{
     BoxFuture, StoreError,
-    engine::{client::Event, context::Priority, time::Time},
+    engine::{client::Event, context::Priority},
     host::Host,
-    store::{Store, Wakeups},
+    store::Wakeups,
 };
 
 /// A poll is answered at once, so without a pause its loop would never yield.
@@ -21,15 +21,11 @@ const LATE: Duration = Duration::from_millis(5);
 
 struct InPlace;
 
-pub(in crate::engine) fn start(
-    store: Arc<dyn Store>,
-    host: Arc<dyn Host>,
-    background: &dyn Host,
-) -> Arc<Driver> {
+pub(in crate::engine) fn start((store, host): Way, background: &dyn Host) -> Arc<Driver> {
     let mut tuning = store.tuning();
     let (shortest, longest) = tuning.poll_pauses.into_inner();
     tuning.poll_pauses = shortest.max(SHORTEST_POLL_PAUSE)..=longest;
-    let driver = Arc::new(Driver::new(store.clone(), tuning, host, Arc::new(InPlace)));
+    let driver = Arc::new(Driver::new((store.clone(), host), tuning, Arc::new(InPlace)));
     tasks::start(&driver);
     tasks::spawn(&driver, background, standby_timer(driver.clone()));
 
@@ -44,14 +40,13 @@ pub(in crate::engine) fn start(
 
 impl Sender for InPlace {
     fn send(&self, driver: &Driver, _: Ready) {
-        // No time to speak of passes, and reading the clock would be much of this path's cost. An
-        // earlier time only shortens a lease.
+        // No time to speak of passes, and an earlier time only shortens a lease.
         let next = |reply: Option<Event>| {
             let step = |shared: &mut Shared, now| {
                 reply.into_iter().for_each(|reply| shared.client.handle(reply, now));
                 shared.client.poll_batch(|_| Some(Priority::Request), now)
             };
-            driver.step_without_sending(|| Time::ZERO, step).0
+            driver.step_without_sending(no_clock, step).0
         };
         let mut reply = None;
         while let Some((id, batch)) = next(reply) {

@@ -21,14 +21,14 @@ use tokio::{
     time::sleep,
 };
 
-use super::{Driver, Query, Ready, Sender, Snapshots, catch_panic, tasks};
+use super::{Driver, Query, Ready, Sender, Snapshots, Way, catch_panic, tasks};
 use crate::{
     BoxFuture, StoreError,
     engine::{
         client::{BatchId, Event},
         context::Priority,
     },
-    host::{Host, in_destructor},
+    host::in_destructor,
     store::{Batch, ServerId, Store},
 };
 
@@ -67,13 +67,9 @@ struct Lanes {
     stalled: SetOnce<()>,
 }
 
-/// Starts a client. `background` and `caller` are each a store, and where its connections live.
-pub(in crate::engine) fn start(
-    (store, host): (Arc<dyn Store>, Arc<dyn Host>),
-    (callers_store, callers_host): (Arc<dyn Store>, Arc<dyn Host>),
-) -> Arc<Driver> {
-    let lanes = Arc::new(Lanes::default());
-    let driver = Arc::new(Driver::new(store.clone(), store.tuning(), host.clone(), lanes.clone()));
+pub(in crate::engine) fn start(background: Way, (callers_store, callers_host): Way) -> Arc<Driver> {
+    let (lanes, (store, host)) = (Arc::new(Lanes::default()), background.clone());
+    let driver = Arc::new(Driver::new(background, store.tuning(), lanes.clone()));
     let lane = |side| Lane { driver: driver.clone(), lanes: lanes.clone(), side, sent: Vec::new() };
     tasks::start(&driver);
     tasks::spawn(&driver, &*host, watch(driver.clone(), lanes.clone()));
@@ -99,8 +95,8 @@ pub(in crate::engine) fn start(
 }
 
 impl Sender for Lanes {
-    fn send(&self, _: &Driver, Ready { renewals, requests }: Ready) {
-        if renewals || self.caller.needs_help.load(Relaxed) {
+    fn send(&self, _: &Driver, [holders, waiters, requests]: Ready) {
+        if holders || waiters || self.caller.needs_help.load(Relaxed) {
             self.background.called.notify_one();
         }
         if requests || self.background.needs_help.load(Relaxed) {
@@ -174,10 +170,8 @@ impl Lane {
 
     /// The lowest priority that this lane may send to a server now.
     fn room(&self, server: ServerId) -> Option<Priority> {
-        let (most, mut sent) = (self.driver.tuning.batches, self.sent.len());
-        if sent + 1 >= most {
-            sent = self.sent.iter().filter(|id| id.server == server).count();
-        }
+        let most = self.driver.tuning.batches;
+        let sent = self.sent.iter().filter(|id| id.server == server).count();
         // When it helps out, the background lane keeps room for renewals, if it can have two batches.
         let helps = self.lanes.caller.needs_help.load(Relaxed) && sent + most.min(2) <= most;
         (sent < most).then_some(match self.side {
@@ -202,13 +196,11 @@ impl Drop for Lane {
     }
 }
 
-/// Sends a batch and hands in its reply. Gives its id, its number of keys and whether all went well.
-async fn apply(
-    driver: &Driver,
-    store: &dyn Store,
-    id: BatchId,
-    batch: Batch,
-) -> (BatchId, usize, bool) {
+/// A batch's id, its number of keys, and whether all went well.
+type Ended = (BatchId, usize, bool);
+
+/// Sends a batch, and hands in its reply.
+async fn apply(driver: &Driver, store: &dyn Store, id: BatchId, batch: Batch) -> Ended {
     let mut call = pin!(catch_panic(async { store.apply(&batch).await }));
     let mut timer = pin!(sleep(id.times_out_at - driver.now()));
     let replies = poll_fn(|cx| {

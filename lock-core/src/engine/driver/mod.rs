@@ -21,7 +21,7 @@ use tokio::sync::{Notify, SetOnce};
 
 use super::{
     client::{Client, Event, SMALL_MAP},
-    context::{Address, Context, Effect, Priority},
+    context::{Address, Context, Effect},
     ticket::{Cause, Plan, State, Ticket},
     time::Time,
 };
@@ -40,12 +40,10 @@ pub(super) trait Sender: Send + Sync + 'static {
     fn read<'a>(&self, driver: &'a Driver, query: Query) -> BoxFuture<'a, Snapshots>;
 }
 
-/// What the keys that a step made ready have to send.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(super) struct Ready {
-    renewals: bool,
-    requests: bool,
-}
+/// For each priority, highest first, whether a step has made a key ready.
+pub(super) type Ready = [bool; 3];
+/// A store, and where its connections live.
+pub(super) type Way = (Arc<dyn Store>, Arc<dyn Host>);
 
 #[derive(Clone)]
 pub(super) enum Query {
@@ -53,7 +51,8 @@ pub(super) enum Query {
     Prefix(Arc<str>),
 }
 
-pub(super) type Snapshots = Result<Vec<Snapshot>, StoreError>;
+type Stored<T> = Result<T, StoreError>;
+pub(super) type Snapshots = Stored<Vec<Snapshot>>;
 
 impl Query {
     async fn run(&self, store: &dyn Store) -> Snapshots {
@@ -65,11 +64,14 @@ impl Query {
 }
 
 /// Makes a panic in a store a failure of that one call, so that the task behind it lives on.
-async fn catch_panic<T>(
-    call: impl Future<Output = Result<T, StoreError>>,
-) -> Result<T, StoreError> {
+async fn catch_panic<T>(call: impl Future<Output = Stored<T>>) -> Stored<T> {
     let ended = AssertUnwindSafe(call).catch_unwind().await;
     ended.unwrap_or_else(|_| Err(StoreError::transient("the backend panicked")))
+}
+
+/// For a step that can make do with the time of the last one. Reading the clock is costly.
+fn no_clock() -> Time {
+    Time::ZERO
 }
 
 /// What the mutex guards.
@@ -96,9 +98,10 @@ impl Shared {
     }
 
     fn wake(&mut self, address: Address) {
-        self.woken.extend(self.wakers.remove(&address));
-        if self.wakers.is_empty() {
-            self.wakers.shrink_to(SMALL_MAP);
+        if !self.wakers.is_empty() {
+            self.woken.extend(self.wakers.remove(&address));
+        } else if self.wakers.capacity() > SMALL_MAP {
+            self.wakers = HashMap::default();
         }
     }
 }
@@ -122,18 +125,12 @@ pub(super) struct Driver {
 }
 
 impl Driver {
-    fn new(
-        store: Arc<dyn Store>,
-        tuning: Tuning,
-        host: Arc<dyn Host>,
-        sender: Arc<dyn Sender>,
-    ) -> Self {
+    fn new((store, host): Way, tuning: Tuning, sender: Arc<dyn Sender>) -> Self {
         let (client_id, capabilities) = (ClientId(host.random() >> 1), store.capabilities());
-        let mut cx = Context::default();
+        let (mut cx, routing) = (Context::default(), store.clone());
         (cx.capabilities, cx.tuning) = (capabilities.clone(), tuning.clone());
-        let routing = store.clone();
-        let client =
-            Client::new(client_id, host.random(), cx, Box::new(move |key| routing.server_of(key)));
+        let router = Box::new(move |key: &str| routing.server_of(key));
+        let client = Client::new(client_id, host.random(), cx, router);
         let shared = Shared { client, alarm: Time::NEVER, ..Shared::default() };
         Self {
             client_id,
@@ -157,9 +154,13 @@ impl Driver {
 
     /// Runs one step under the mutex, and then whatever that step asked for.
     pub fn step<T>(&self, step: impl FnOnce(&mut Shared, Time) -> T) -> T {
-        let (output, ready) = self.step_without_sending(|| self.now(), step);
-        if ready != Ready::default() {
-            self.used.notify_one();
+        self.step_by(|| self.now(), step)
+    }
+
+    fn step_by<T>(&self, clock: impl Fn() -> Time, step: impl FnOnce(&mut Shared, Time) -> T) -> T {
+        let (output, ready) = self.step_without_sending(clock, step);
+        if ready.contains(&true) {
+            self.tuning.tidy_every.inspect(|_| self.used.notify_one());
             self.sender.send(self, ready);
         }
         output
@@ -180,25 +181,24 @@ impl Driver {
         while let Some(effect) = shared.client.poll_effect() {
             match effect {
                 Effect::Wake(address) => shared.wake(address),
-                Effect::Send(Priority::Request) => ready.requests = true,
-                Effect::Send(_) => ready.renewals = true,
+                Effect::Send(priority) => ready[priority as usize] = true,
                 Effect::Listen => waits = true,
-                Effect::Undelivered(why) => shared.undelivered = Some(why),
-                Effect::Report(report) => reports.extend(Some(report).filter(Report::is_wanted)),
+                Effect::Undelivered(why) => shared.undelivered = Some(*why),
+                Effect::Report(report) => reports.push(report),
             }
         }
         let alarm = shared.client.poll_timeout().max(now).min(shared.alarm);
         let alarm_moved = std::mem::replace(&mut shared.alarm, alarm) != alarm;
         let flushed = shared.client.is_closed() && !shared.client.has_leaves();
-        let (finished, woken) =
-            (flushed && shared.client.is_empty(), std::mem::take(&mut shared.woken));
+        let finished = flushed && shared.client.is_empty();
+        let woken = std::mem::take(&mut shared.woken);
         drop(shared);
 
         woken.into_iter().for_each(Waker::wake);
         if alarm_moved {
             self.alarm_moved.notify_waiters();
         }
-        if waits && !self.has_waited.initialized() {
+        if waits {
             self.has_waited.set(()).ok();
         }
         if flushed {
@@ -207,7 +207,9 @@ impl Driver {
         if finished {
             self.finished.set(()).ok();
         }
-        reports.into_iter().for_each(Report::publish);
+        if !reports.is_empty() {
+            reports.into_iter().for_each(Report::publish);
+        }
         (output, ready)
     }
 
@@ -228,7 +230,7 @@ impl Driver {
     pub async fn call(self: &Arc<Self>, key: &Arc<str>, op: Op) -> Result<Outcome> {
         let address = self.step(|shared, now| shared.client.call(key, op, now))?;
         let owner = Owner { driver: self.clone(), address };
-        owner.wait(|client, _| client.key(address.key)?.call_answer(address.slot)).await
+        owner.wait(no_clock, |client, _| client.key(address.key)?.call_answer(address.slot)).await
     }
 
     /// Asks for a ticket. Its owner exists before anything is awaited, so nothing can leak.
@@ -247,33 +249,37 @@ pub(super) struct Owner {
 impl Owner {
     /// Waits for the grant, and starts the hold.
     pub async fn take(&self) -> Result<Token> {
-        let taken = self.wait(|client, now| {
-            client.handle(Event::Owner(self.address, Cause::Take), now);
-            let ticket = client.ticket(self.address)?;
-            match ticket.state() {
-                State::Held { token, .. } => Some(Ok(token)),
-                _ => ticket.answer()?.err().map(Err),
+        let look = |client: &mut Client, now| {
+            if let State::Granted { .. } = client.ticket(self.address)?.state() {
+                client.handle(Event::Owner(self.address, Cause::Take), now);
             }
-        });
-        taken.await
+            let ticket = client.ticket(self.address)?;
+            let State::Held { token, .. } = ticket.state() else {
+                return ticket.answer()?.err().map(Err);
+            };
+            Some(Ok(token))
+        };
+        self.wait(|| self.driver.now(), look).await
     }
 
     /// Waits until `look` finds what it is after in the ticket.
     pub async fn until<T>(&self, look: impl Fn(&Ticket) -> Option<T>) -> T {
-        self.wait(|client, _| look(client.ticket(self.address)?)).await
+        self.wait(no_clock, |client, _| look(client.ticket(self.address)?)).await
     }
 
-    async fn wait<T>(&self, mut look: impl FnMut(&mut Client, Time) -> Option<T>) -> T {
-        poll_fn(|cx| {
-            self.driver.step(|shared, now| match look(&mut shared.client, now) {
-                Some(found) => Poll::Ready(found),
-                None => {
-                    shared.set_waker(self.address, cx.waker());
-                    Poll::Pending
-                }
-            })
-        })
-        .await
+    async fn wait<T>(
+        &self,
+        clock: impl Fn() -> Time,
+        look: impl Fn(&mut Client, Time) -> Option<T>,
+    ) -> T {
+        let step = |shared: &mut Shared, now, waker: &Waker| {
+            let found = look(&mut shared.client, now);
+            if found.is_none() {
+                shared.set_waker(self.address, waker);
+            }
+            found.map_or(Poll::Pending, Poll::Ready)
+        };
+        poll_fn(|cx| self.driver.step_by(&clock, |shared, now| step(shared, now, cx.waker()))).await
     }
 }
 

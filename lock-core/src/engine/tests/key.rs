@@ -18,7 +18,7 @@ struct Bench {
 
 impl Bench {
     fn new() -> Self {
-        Self { key: Key::new(1, "key".into()), cx: Context { pushed: true, ..Context::default() } }
+        Self { key: Key::default(), cx: Context { pushed: true, ..Context::default() } }
     }
 
     /// Slot 1 holds with token 1, and each of the others waits behind the one before.
@@ -73,17 +73,17 @@ fn renewals_and_leaves_go_first_and_requests_keep_their_order() {
     bench.join(plan());
     bench.key.call(Op::Revoke { token: Token::new(9) }, &mut bench.cx);
     bench.join(plan());
-    assert_eq!(bench.key.phase(), &Phase::Ready(Priority::Request));
+    assert_eq!(bench.key.phase(), Phase::Ready(Priority::Request));
     bench.pass_to(320);
     bench.cause(3, Cause::Drop);
-    assert_eq!(bench.key.phase(), &Phase::Ready(Priority::HolderRenewal));
+    assert_eq!(bench.key.phase(), Phase::Ready(Priority::HolderRenewal));
     let all = "renew 1, leave 3, renew 2, join 4, call, join 6";
     assert_eq!(bench.send(), all);
 
     bench.reply(Err(failure()));
-    assert_eq!(bench.key.phase(), &Phase::BackingOff { until: at(321) });
+    assert_eq!(bench.key.phase(), Phase::BackingOff(at(321)));
     bench.pass_to(321);
-    assert_eq!(bench.key.phase(), &Phase::Ready(Priority::HolderRenewal));
+    assert_eq!(bench.key.phase(), Phase::Ready(Priority::HolderRenewal));
     assert_eq!(bench.send(), all);
 }
 
@@ -93,7 +93,7 @@ fn nothing_overtakes_the_batch_in_flight() {
     (0..=BATCH_OPS).for_each(|_| _ = bench.join(plan()));
     assert_eq!(bench.send().split(", ").count(), BATCH_OPS);
     bench.cause(1, Cause::Drop);
-    assert!(matches!(bench.key.phase(), Phase::InFlight(_)));
+    assert_eq!(bench.key.phase(), Phase::InFlight);
     bench.reply(Ok((2..).map(waiting).take(BATCH_OPS).collect()));
     assert_eq!(bench.send(), format!("leave 1, join {}", BATCH_OPS + 1));
 }
@@ -106,10 +106,10 @@ fn a_run_of_hand_overs_is_gathered_until_it_ends() {
         assert!(bench.is_granted(slot + 1));
         bench.cause(slot + 1, Cause::Take);
         bench.join(plan());
-        assert_eq!((bench.key.phase(), bench.key.due()), (&Phase::Gathering, at(1)));
+        assert_eq!((bench.key.phase(), bench.key.due()), (Phase::Gathering, at(1)));
     }
     bench.cause(3, Cause::Drop);
-    assert_eq!(bench.key.phase(), &Phase::Ready(Priority::Request));
+    assert_eq!(bench.key.phase(), Phase::Ready(Priority::Request));
     assert_eq!(bench.send(), "leave 1, leave 2, leave 3, join 4, join 5");
 }
 
@@ -117,11 +117,11 @@ fn a_run_of_hand_overs_is_gathered_until_it_ends() {
 fn a_release_or_a_try_is_not_gathered() {
     let mut bench = Bench::queue(2);
     bench.cause(1, Cause::Release);
-    assert!(bench.is_granted(2) && bench.key.phase() == &Phase::Ready(Priority::Request));
+    assert!(bench.is_granted(2) && bench.key.phase() == Phase::Ready(Priority::Request));
     let mut bench = Bench::queue(2);
     bench.cause(1, Cause::Drop);
     bench.join(Plan { once: true, ..plan() });
-    assert_eq!(bench.key.phase(), &Phase::Ready(Priority::Request));
+    assert_eq!(bench.key.phase(), Phase::Ready(Priority::Request));
 }
 
 #[test]
@@ -163,7 +163,7 @@ fn only_the_first_waiter_polls_and_no_faster_than_the_store_allows() {
     bench.send();
     bench.reply(Ok((5..8).map(waiting).collect()));
     bench.pass_to(199);
-    assert_eq!(bench.key.phase(), &Phase::Idle);
+    assert_eq!(bench.key.phase(), Phase::Idle);
     bench.pass_to(200);
     assert_eq!(bench.send(), "check 1");
 }

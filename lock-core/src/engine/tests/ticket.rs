@@ -72,7 +72,7 @@ const STATES: [&str; 8] =
 #[test]
 fn every_cause_in_every_state() {
     use Cause::*;
-    let error = || Error::from(failure());
+    let error = || Box::new(Error::from(failure()));
     #[rustfmt::skip]
     let table = [
         //                        Joining  Waiting  Granted  Held      Lost    Detaching Leaving Done
