@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt};
 use lock_core::{
     Error, StoreError, async_trait,
-    store::{Capabilities, CasStore, Read, Scan, Swap, Tuning, Write},
+    store::{Capabilities, CasStore, Cleanup, Read, Scan, Swap, Tuning, Write},
 };
 use scylla::statement::prepared::PreparedStatement;
 
@@ -101,8 +101,10 @@ impl CasStore for Table {
     fn adjust(&self, capabilities: &mut Capabilities, tuning: &mut Tuning) {
         capabilities.leases = SHORTEST_LEASE..=*capabilities.leases.end();
         tuning.slow_answer = SLOW_ANSWER;
-        // Records go by their TTL.
-        tuning.tidy_every = None;
+    }
+
+    fn cleanup(&self) -> Cleanup {
+        Cleanup::ByStore
     }
 
     fn clock_skew(&self) -> Duration {

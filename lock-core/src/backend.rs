@@ -1,6 +1,6 @@
 use async_trait::async_trait;
 
-use crate::{Result, engine::Setup};
+use crate::{Result, setup::Setup};
 
 /// A backend's settings. The `fairlock` crate, its command line and the conformance suite reach a
 /// backend through this alone.

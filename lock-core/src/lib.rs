@@ -19,6 +19,7 @@ mod locks;
 mod mode;
 mod multi;
 mod request;
+mod setup;
 mod status;
 pub mod store;
 mod store_url;

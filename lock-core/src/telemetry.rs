@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use tokio::{sync::oneshot, time::timeout};
+use tokio::{task::spawn_blocking, time::timeout};
 use tracing::{
     Dispatch, Event, Level, Metadata, Subscriber, dispatcher, level_filters::LevelFilter, span,
     subscriber::NoSubscriber,
@@ -106,9 +106,12 @@ fn start_log() -> SyncSender<Box<dyn FnOnce() + Send>> {
 
 /// Waits a moment for the reports so far to be logged, as the process may be about to exit.
 pub(crate) async fn flush() {
-    let (done, logged) = oneshot::channel();
-    if LOG.get().is_some_and(|log| log.try_send(Box::new(|| _ = done.send(()))).is_ok()) {
-        timeout(FLUSH_TIMEOUT, logged).await.ok();
+    let (done, logged) = sync_channel(1);
+    if LOG.get().is_some_and(|log| log.try_send(Box::new(move || _ = done.send(()))).is_ok()) {
+        // While a blocking task runs, a test's paused clock does not jump ahead.
+        timeout(FLUSH_TIMEOUT, spawn_blocking(move || logged.recv_timeout(FLUSH_TIMEOUT)))
+            .await
+            .ok();
     }
 }
 

@@ -32,7 +32,6 @@ struct Inner {
     unreachable: bool,
 }
 
-#[derive(Clone)]
 struct Listening {
     wakeups: Wakeups,
     cut_off: Arc<AtomicBool>,
@@ -86,13 +85,12 @@ impl Queues {
     /// The mutex is not held meanwhile, as a client may answer a wake-up with a batch.
     fn deliver(&self, mail: Mail) {
         for (client, wakeup) in mail {
-            let client = self.inner.lock().clients.get(&client).cloned();
             // An outage lets a revocation through, so that a test can always end a hold.
             let passes =
-                |to: &Listening| wakeup.kind == WakeupKind::Revoked || !to.cut_off.load(Relaxed);
-            if let Some(client) = client.filter(passes) {
-                client.wakeups.deliver(wakeup);
-            }
+                |to: &&Listening| wakeup.kind == WakeupKind::Revoked || !to.cut_off.load(Relaxed);
+            let to =
+                self.inner.lock().clients.get(&client).filter(passes).map(|to| to.wakeups.clone());
+            to.inspect(|to| to.deliver(wakeup));
         }
     }
 }
@@ -138,9 +136,10 @@ impl Connection {
     pub fn set_reachable(&self, reachable: bool) {
         self.cut_off.store(!reachable, Relaxed);
         let is_own = |client: &&Listening| Arc::ptr_eq(&client.cut_off, &self.cut_off);
-        let own = self.queues.inner.lock().clients.values().find(is_own).cloned();
+        let own =
+            self.queues.inner.lock().clients.values().find(is_own).map(|own| own.wakeups.clone());
         // Its waiters look again, and so find the outage, or what they missed during it.
-        own.inspect(|own| own.wakeups.ready());
+        own.inspect(|own| own.ready());
     }
 
     fn reach(&self) -> Result<parking_lot::MutexGuard<'_, Inner>, StoreError> {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use futures_util::future::join_all;
+use futures_util::{FutureExt, future::join_all};
 use lock_core::{Error, Handle, Loss, Result, prelude::*};
 use tokio::time::sleep;
 
@@ -33,6 +33,23 @@ pub async fn a_handle_holds_without_its_client(case: Case) {
     assert_stale(b.extend_detached(&handle, case.scale.lease).await);
     case.assert_busy(&b, "a stale handle must not free its successor's lock").await;
     assert!(next.is_held());
+}
+
+/// Nobody gets the handle, so nothing else could free the key.
+pub async fn a_cancelled_detach_releases(case: Case) {
+    let [a, b] = case.clients().await;
+    // Before the store has answered, and after.
+    for delay in [Duration::ZERO, case.scale.prompt / 4] {
+        let guard = case.hold(&a, case.request()).await;
+        let mut detach = Box::pin(guard.detach(case.scale.long_lease));
+        match detach.as_mut().now_or_never() {
+            Some(handle) => assert!(a.release_detached(&handle.expect("a handle")).await.is_ok()),
+            None if delay.is_zero() => {}
+            None => sleep(delay).await,
+        }
+        drop(detach);
+        case.until_free(&b).await;
+    }
 }
 
 pub async fn a_handle_ends_unless_extended(case: Case) {

@@ -6,7 +6,7 @@ use futures_util::{StreamExt, TryFutureExt, stream};
 use lock_core::{
     DistributedLock, Forward, StoreError, async_trait,
     engine::Engine,
-    store::{Cas, CasStore, Read, Record, Scan, Store, Swap, Write, micros},
+    store::{Cas, CasStore, Cleanup, Read, Record, Scan, Store, Swap, Write, micros},
 };
 use parking_lot::Mutex;
 use rusqlite::{Connection, OptionalExtension, Row};
@@ -89,6 +89,10 @@ impl CasStore for Sqlite {
             ),
         });
         Ok(if changed.await? == 1 { Swap::Applied(unique) } else { Swap::Refused(None) })
+    }
+
+    fn cleanup(&self) -> Cleanup {
+        Cleanup::Remove
     }
 
     async fn remove(&self, key: &str, &expected: &i64) -> Result<(), StoreError> {

@@ -4,7 +4,7 @@
 //! asks for batches, effects and the time of its next timer.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeSet, VecDeque},
     sync::Arc,
     time::Duration,
 };
@@ -12,7 +12,7 @@ use std::{
 use foldhash::HashMap;
 
 use super::{
-    context::{Address, Context, Effect, KeyId, Priority},
+    context::{Address, Context, Effect, KeyId, Priority, shrink, sorted_keys},
     key::{BATCH_OPS, Key, Phase},
     ticket::{Cause, Input, Origin, Plan, Ticket, address_in},
     time::{Time, Timers},
@@ -25,8 +25,6 @@ use crate::{
 
 /// The most timers in one step, which holds the driver's mutex for well under a millisecond.
 const STEP_TIMERS: usize = 1024;
-/// The room in a map of up to this many entries is not worth giving back.
-pub(super) const SMALL_MAP: usize = 1024;
 
 #[derive(Debug)]
 pub(super) enum Event {
@@ -86,7 +84,7 @@ pub(super) struct Client {
     keys: HashMap<KeyId, Box<Entry>>,
     key_ids: HashMap<Arc<str>, KeyId>,
     /// The tickets whose id does not show their address.
-    named: BTreeMap<Address, TicketId>,
+    named: BTreeSet<(TicketId, Address)>,
     /// The last key to go. The next one takes its memory.
     spare: Option<Box<Entry>>,
     /// By their ids.
@@ -107,7 +105,7 @@ impl Client {
         let (origin, id) = (plan.origin, self.open_key(key, now)?);
         let address = self.update(id, |key, cx| key.join(plan, cx)).ok_or(Error::Closed)?;
         if let Origin::Named { waiting, .. } = origin {
-            self.named.insert(address, waiting);
+            self.named.insert((waiting, address));
         }
         Ok(address)
     }
@@ -122,18 +120,18 @@ impl Client {
         self.cx.now = now;
         match event {
             Event::Owner(address, cause) => {
-                if let Cause::Drop = cause {
-                    self.named.remove(&address);
+                if matches!(cause, Cause::Drop) && !self.named.is_empty() {
+                    let id = self.ticket(address).map_or(TicketId(0, 0), Ticket::id);
+                    self.named.remove(&(id, address));
                 }
                 self.pass(address, Input::Cause(cause));
             }
             Event::Reply(id, replies) => self.on_reply(id, replies),
-            Event::Wakeup(wakeup) if self.ticket(address_in(wakeup.id)).is_some() => {
-                self.pass(address_in(wakeup.id), Input::Wakeup(wakeup));
-            }
             Event::Wakeup(wakeup) => {
-                let named = self.named.iter().filter(|&(_, &id)| id == wakeup.id);
-                for address in named.map(|(&address, _)| address).collect::<Vec<_>>() {
+                self.pass(address_in(wakeup.id), Input::Wakeup(wakeup));
+                let named = self.named.range((wakeup.id, Address { key: 0, slot: 0 })..);
+                let named = named.map_while(|&(id, address)| (id == wakeup.id).then_some(address));
+                for address in named.collect::<Vec<_>>() {
                     self.pass(address, Input::Wakeup(wakeup));
                 }
             }
@@ -257,10 +255,7 @@ impl Client {
     }
 
     fn pass_to_all(&mut self, cause: &Cause) {
-        let mut ids: Vec<KeyId> = self.keys.keys().copied().collect();
-        // The map's order is random, and a simulated run must repeat from its seed.
-        ids.sort_unstable();
-        for id in ids {
+        for id in sorted_keys(&self.keys) {
             self.update(id, |key, cx| key.handle_all(cause, cx));
         }
     }
@@ -283,22 +278,18 @@ impl Client {
             self.timers.cancel(id, *timer);
             self.key_ids.remove(key.name());
             self.spare = self.keys.remove(&id);
-            self.shrink();
+            if shrink(&mut self.keys) {
+                self.key_ids.shrink_to_fit();
+                self.cx.effects.shrink_to_fit();
+                self.servers
+                    .iter_mut()
+                    .flat_map(|it| &mut it.ready)
+                    .for_each(VecDeque::shrink_to_fit);
+            }
         } else {
             self.timers.set(id, timer, key.due());
         }
         Some(output)
-    }
-
-    /// Gives back the memory of a burst of keys, once that costs little beside their removal.
-    fn shrink(&mut self) {
-        if self.keys.capacity() > SMALL_MAP && self.keys.len() < self.keys.capacity() / 8 {
-            self.keys.shrink_to_fit();
-            self.key_ids.shrink_to_fit();
-            self.cx.effects.shrink_to_fit();
-            let lists = self.servers.iter_mut().flat_map(|server| &mut server.ready);
-            lists.for_each(VecDeque::shrink_to_fit);
-        }
     }
 
     fn on_reply(&mut self, id: BatchId, replies: Result<Vec<Reply>, StoreError>) {

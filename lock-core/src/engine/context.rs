@@ -1,6 +1,13 @@
 //! What the layers below the driver are told with each step, and what they ask of it.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    hash::Hash,
+    sync::Arc,
+    time::Duration,
+};
+
+use foldhash::HashMap;
 
 use super::time::Time;
 use crate::{
@@ -93,4 +100,15 @@ impl KeyState {
         let cause = self.failure.clone().or(server_failure);
         Error::store(&self.name, cause.unwrap_or_else(|| StoreError::silence(waited))).into()
     }
+}
+
+/// Gives back the memory of a burst, once that costs little beside the removals since, and says
+/// whether it did. A small map is not worth it.
+pub(super) fn shrink<K: Eq + Hash, V>(map: &mut HashMap<K, V>) -> bool {
+    (map.capacity() > 1024 && map.len() < map.capacity() / 8).then(|| map.shrink_to_fit()).is_some()
+}
+
+/// A map's order is random, and a simulated run must repeat from its seed.
+pub(super) fn sorted_keys<V>(map: &HashMap<u64, V>) -> BTreeSet<u64> {
+    map.keys().copied().collect()
 }

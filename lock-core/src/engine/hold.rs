@@ -81,6 +81,8 @@ impl Hold for Held {
         }
         // A guard that is no longer held has its loss as the answer.
         self.0.until(Ticket::answer).await?;
+        // Until this, dropping the future leaves the ticket, as nobody has its handle.
+        driver.handle(Event::Owner(*address, Cause::Take));
         held.ok_or(Error::Closed)
     }
 }

@@ -10,8 +10,13 @@ use std::{
     time::Duration,
 };
 
+use foldhash::HashMap;
+
 use super::{
-    context::{Address, CALL_TIMEOUT, Context, Effect, KeyId, KeyState, Priority, Slot},
+    context::{
+        Address, CALL_TIMEOUT, Context, Effect, KeyId, KeyState, Priority, Slot, shrink,
+        sorted_keys,
+    },
     ticket::{Cause, Input, Need, Plan, State, Ticket},
     time::{Time, Timers, back_off},
     waiters::Waiters,
@@ -73,12 +78,13 @@ pub(super) struct Key {
     /// When what has come up since the last batch must go out.
     send_by: Option<Time>,
     last_slot: Slot,
-    tickets: BTreeMap<Slot, Box<Entry>>,
+    tickets: HashMap<Slot, Box<Entry>>,
     calls: BTreeMap<Slot, Call>,
     unanswered: BTreeSet<(Need, Slot)>,
     /// For each operation in flight, whose reply it is. A leave of two ids has one reply.
     sent: Vec<Option<(Need, Slot)>>,
-    leases: BTreeSet<(Duration, Slot)>,
+    /// How many tickets have each length of lease.
+    leases: BTreeMap<Duration, usize>,
     waiters: Waiters,
     timers: Timers,
 }
@@ -116,7 +122,7 @@ impl Key {
 
     pub fn join(&mut self, plan: Plan, cx: &mut Context) -> Address {
         let address = self.add_request();
-        self.leases.insert((plan.lease, address.slot));
+        *self.leases.entry(plan.lease).or_default() += 1;
         // A join that will queue does not cut a gathering short.
         self.send_by = self.send_by.filter(|_| !plan.once).or(Some(Time::ZERO));
         // A timer that is set for before the first renewal need not be moved for it.
@@ -158,7 +164,7 @@ impl Key {
     }
 
     pub fn handle_all(&mut self, cause: &Cause, cx: &mut Context) {
-        for slot in self.tickets.keys().copied().collect::<Vec<_>>() {
+        for slot in sorted_keys(&self.tickets) {
             self.update(slot, Input::Cause(cause.clone()), cx);
         }
         self.settle(cx);
@@ -213,8 +219,12 @@ impl Key {
             return self.timers.set(slot, timer, ticket.due(cx));
         }
         self.timers.cancel(slot, *timer);
-        self.leases.remove(&(ticket.plan().lease, slot));
+        match self.leases.get_mut(&ticket.plan().lease) {
+            Some(count @ 2..) => *count -= 1,
+            _ => drop(self.leases.remove(&ticket.plan().lease)),
+        }
         self.tickets.remove(&slot);
+        shrink(&mut self.tickets);
     }
 
     fn end_call(&mut self, slot: Slot, answer: Result<Outcome>, cx: &mut Context) {
@@ -239,8 +249,8 @@ impl Key {
                 Phase::Idle
             }
             (_, Some((Need::HolderRenewal, _))) => Phase::Ready(Priority::HolderRenewal),
-            _ if self.has(Need::WaiterRenewal) => Phase::Ready(Priority::WaiterRenewal),
             _ if self.send_by.is_some_and(|by| cx.now < by) => Phase::Gathering,
+            _ if self.has(Need::WaiterRenewal) => Phase::Ready(Priority::WaiterRenewal),
             _ => Phase::Ready(Priority::Request),
         };
     }
@@ -276,7 +286,7 @@ impl Key {
     }
 
     fn shortest_lease(&self) -> Duration {
-        self.leases.first().map_or(limits::DEFAULT_LEASE, |&(lease, _)| lease)
+        self.leases.keys().next().copied().unwrap_or(limits::DEFAULT_LEASE)
     }
 
     /// Takes in the reply to what is in flight, and gives its failure, if it is one.

@@ -12,7 +12,6 @@ mod hold;
 mod key;
 mod lease;
 mod named;
-mod setup;
 #[cfg(test)]
 mod tests;
 mod ticket;
@@ -24,18 +23,19 @@ use std::{fmt, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use client::Event;
 use context::CALL_TIMEOUT;
-use driver::{Driver, Query};
+use driver::{Driver, Query, in_place, lanes};
 use hold::Held;
-pub use setup::Setup;
 use ticket::{Origin, Plan};
 use tracing::{Instrument, Span};
 
 pub use crate::host::{Background, Host, TokioHost};
+pub use crate::setup::Setup;
 use crate::{
     DistributedLock, Error, Guard, Handle, KeyStatus, Loss, Mode, Request, Result, StoreError,
     Token,
     host::in_destructor,
     limits,
+    setup::Requests,
     store::{ClientId, Op, Outcome, Ticket, TicketId},
     telemetry,
 };
@@ -56,7 +56,12 @@ impl Drop for Open {
 impl Engine {
     /// Starts a client of a [`Store`](crate::store::Store), or of a [`Setup`].
     pub fn new(setup: impl Into<Setup>) -> Self {
-        Self(Arc::new(Open(setup.into().start())))
+        let Setup { store, host, requests } = setup.into();
+        Self(Arc::new(Open(match requests {
+            Requests::Background => lanes::start((store.clone(), host.clone()), (store, host)),
+            Requests::Caller(callers, runtime) => lanes::start((store, host), (callers, runtime)),
+            Requests::InPlace(runtime) => in_place::start((store, runtime), &*host),
+        })))
     }
 
     /// The id that this client's tickets carry.
@@ -162,19 +167,15 @@ impl DistributedLock for Engine {
     }
 
     async fn close(&self) -> Result<()> {
-        let driver = self.driver();
-        let flushed = driver.flushed.notified();
-        driver.step(|shared, now| {
-            // A leave that was given up before now is no longer pending: its ticket has run out.
-            shared.undelivered = None;
-            shared.client.handle(Event::Close, now);
-        });
-        let in_time = tokio::time::timeout(CALL_TIMEOUT, flushed).await.is_ok();
+        let (driver, called) = (self.driver(), self.driver().now());
+        driver.handle(Event::Close);
+        let in_time = tokio::time::timeout(CALL_TIMEOUT, driver.until_flushed()).await.is_ok();
         telemetry::flush().await;
         driver.peek(|shared| match (&shared.undelivered, shared.client.last_failure()) {
-            (Some(why), _) => Err(why.clone()),
-            (None, _) if in_time => Ok(()),
-            (None, cause) => Err(cause.unwrap_or(StoreError::silence(CALL_TIMEOUT)).into()),
+            // One that was given up before the call is no longer pending: its ticket has run out.
+            (Some((at, why)), _) if *at >= called => Err(why.clone()),
+            _ if in_time => Ok(()),
+            (_, cause) => Err(cause.unwrap_or(StoreError::silence(CALL_TIMEOUT)).into()),
         })
     }
 

@@ -67,6 +67,8 @@ pub(super) enum State {
     Lost { token: Token },
     /// It is moving to an id that this client never renews, and the store keeps for `hold`.
     Detaching { token: Token, hold: Duration },
+    /// The store has moved it, and the caller is yet to take the handle.
+    Detached { token: Token, hold: Duration },
     /// Its leave is sent until confirmed. A detach that was cut short may have left it to `hold`.
     Leaving { token: Option<Token>, hold: Option<Duration> },
     /// Nothing is left to do in the store.
@@ -110,7 +112,7 @@ pub(super) enum Input {
 /// Why a ticket changes state. The first five are its owner's doing.
 #[derive(Clone, Debug)]
 pub(super) enum Cause {
-    /// Takes the guard, if it can be had.
+    /// Takes the guard or the handle, if it can be had.
     Take,
     /// Asks to be woken when no more than this is left of the guard.
     Watch(Duration),
@@ -161,6 +163,10 @@ impl Ticket {
         let (lease, state) = (Lease::new(plan.lease), Self::JOINING);
         let (need, unanswered_since) = (Some(Need::Request), Some(now));
         Self { address, id, plan, lease, state, started, need, unanswered_since, answer: None }
+    }
+
+    pub fn id(&self) -> TicketId {
+        self.id
     }
 
     pub fn plan(&self) -> &Plan {
@@ -279,7 +285,9 @@ impl Ticket {
             (Held { .. }, Release) => (self.leaving(None), None),
             (Held { token, .. }, Detach(hold)) => (Detaching { token, hold }, None),
             (Detaching { .. }, Lose(loss)) => (self.leaving(None), lost(loss)),
-            (Detaching { .. } | Leaving { .. }, Confirm) => (Done, Some(Ok(()))),
+            (Detaching { token, hold }, Confirm) => (Detached { token, hold }, Some(Ok(()))),
+            (Detached { .. }, Take) => (Done, None),
+            (Leaving { .. }, Confirm) => (Done, Some(Ok(()))),
             (Leaving { .. }, Refuse(error)) => (self.state, Some(Err(error))),
             (Leaving { .. }, GiveUp(error)) => {
                 cx.emit(Effect::Undelivered(error.clone()));
@@ -306,7 +314,7 @@ impl Ticket {
         let token = token.or(self.token());
         match self.state {
             State::Joining { copies: 0, .. } => State::Done,
-            State::Detaching { hold, .. } if !self.is_named() => {
+            State::Detaching { hold, .. } | State::Detached { hold, .. } if !self.is_named() => {
                 State::Leaving { token, hold: Some(hold) }
             }
             _ => State::Leaving { token, hold: None },
@@ -490,7 +498,7 @@ impl Ticket {
             (State::Leaving { .. }, _) => {
                 Op::Leave { id, token: token.filter(|_| named), durable: named }
             }
-            (State::Lost { .. } | State::Done, _) => return,
+            _ => return,
         };
         ops.push(op);
     }
@@ -524,7 +532,7 @@ impl Ticket {
             State::Detaching { .. } => asked + CALL_TIMEOUT,
             State::Leaving { .. } if self.answer.is_none() => asked + lease.min(CALL_TIMEOUT),
             State::Leaving { hold, .. } => asked + lease.max(hold.unwrap_or_default()),
-            State::Lost { .. } | State::Done => Time::NEVER,
+            State::Lost { .. } | State::Detached { .. } | State::Done => Time::NEVER,
         }
     }
 
@@ -545,7 +553,8 @@ impl Ticket {
             | State::Granted { token, .. }
             | State::Held { token, .. }
             | State::Lost { token }
-            | State::Detaching { token, .. } => Some(token),
+            | State::Detaching { token, .. }
+            | State::Detached { token, .. } => Some(token),
             State::Leaving { token, .. } => token,
             State::Joining { .. } | State::Done => None,
         }

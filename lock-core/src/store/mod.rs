@@ -15,7 +15,7 @@ mod wakeup;
 
 use std::time::Duration;
 
-pub use cas::{Cas, CasStore, Changes, Read, Record, Scan, Swap, Write};
+pub use cas::{Cas, CasStore, Changes, Cleanup, Read, Record, Scan, Swap, Write};
 pub use interface::{Batch, KeyOps, Reply, ServerId, Store};
 pub use op::{Join, Op, Outcome, Waiting};
 pub use queue::{Now, Queue};

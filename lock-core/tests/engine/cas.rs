@@ -14,8 +14,8 @@ use lock_core::{
     engine::{Engine, Setup, TokioHost},
     prelude::*,
     store::{
-        Capabilities, Cas, CasStore, Changes, QueueLimit, Read, Record, Scan, Swap, Tuning, Write,
-        micros,
+        Capabilities, Cas, CasStore, Changes, Cleanup, QueueLimit, Read, Record, Scan, Swap,
+        Tuning, Write, micros,
     },
 };
 use parking_lot::Mutex;
@@ -76,7 +76,7 @@ impl CasStore for Bucket {
 
     fn adjust(&self, capabilities: &mut Capabilities, tuning: &mut Tuning) {
         capabilities.queue_limit = QueueLimit::Bytes(RECORD_BYTES);
-        (tuning.poll_pauses, tuning.tidy_every) = (ms(1000)..=ms(1000), None);
+        tuning.poll_pauses = ms(1000)..=ms(1000);
     }
 
     async fn read(&self, key: &str) -> Result<Read<String>, StoreError> {
@@ -91,6 +91,10 @@ impl CasStore for Bucket {
     fn scan<'a>(&'a self, _prefix: &'a str) -> Scan<'a, String> {
         let keys: Vec<_> = self.records.lock().keys().cloned().collect();
         stream::iter(keys).map(|key| Ok((key.clone(), self.get(&key)))).boxed()
+    }
+
+    fn cleanup(&self) -> Cleanup {
+        Cleanup::ByStore
     }
 
     fn keys_per_call(&self) -> usize {

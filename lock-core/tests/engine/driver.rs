@@ -90,6 +90,17 @@ async fn close_reports_an_undelivered_release_whatever_the_lease() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn closing_does_not_move_a_paused_clock() {
+    let mut once = true;
+    let script = move |_: &_| if take(&mut once) { Fate::Failed } else { Fate::Applied };
+    let locks = start(Setup::new(Scripted::new(script)));
+    locks.lock("key").await.unwrap().release().await.unwrap();
+    let before = Instant::now();
+    locks.close().await.unwrap();
+    assert_eq!(Instant::now(), before);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_failed_renewal_waits_behind_no_request() {
     let mut once = true;
     let locks = start(Setup::new(Scripted::new(move |batch| match () {

@@ -7,8 +7,8 @@ use futures_util::{FutureExt, StreamExt, TryFutureExt, stream};
 use lock_core::{
     StoreError, async_trait,
     store::{
-        Capabilities, Cas, CasStore, Changes, Read, Record, Scan, Store, Swap, Ticket, Tuning,
-        Write, micros,
+        Capabilities, Cas, CasStore, Changes, Cleanup, Read, Record, Scan, Store, Swap, Ticket,
+        Tuning, Write, micros,
     },
 };
 use tokio::{
@@ -65,6 +65,10 @@ fn tickets_in(record: Record<u64>) -> Vec<Ticket> {
 
         async fn swap(&self, _: &Write<u64>) -> Result<Swap<u64>, StoreError> {
             Ok(Swap::Refused(None))
+        }
+
+        fn cleanup(&self) -> Cleanup {
+            Cleanup::ByStore
         }
 
         fn scan<'a>(&'a self, _: &'a str) -> Scan<'a, u64> {
@@ -133,6 +137,10 @@ impl CasStore for Connection {
             keys.iter().map(|key| Ok((key.clone(), server.read(key, ahead)))).collect::<Vec<_>>()
         });
         all.map_ok(stream::iter).try_flatten_stream().boxed()
+    }
+
+    fn cleanup(&self) -> Cleanup {
+        if self.server.features.tidied { Cleanup::Remove } else { Cleanup::ByStore }
     }
 
     async fn remove(&self, key: &str, &expected: &u64) -> Result<(), StoreError> {

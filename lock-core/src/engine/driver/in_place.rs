@@ -46,7 +46,7 @@ impl Sender for InPlace {
                 reply.into_iter().for_each(|reply| shared.client.handle(reply, now));
                 shared.client.poll_batch(|_| Some(Priority::Request), now)
             };
-            driver.step_without_sending(no_clock, step).0
+            driver.run(no_clock, step, drop)
         };
         let mut reply = None;
         while let Some((id, batch)) = next(reply) {

@@ -133,11 +133,14 @@ impl Lane {
                 self.sent.push(id);
                 in_flight.push(apply(&driver, &*store, id, batch));
             }
-            // The caller's lane takes renewals first, so while they are behind, new requests wait.
-            if self.side == Side::Background
-                && driver.peek(|shared| shared.client.has_ready(Priority::WaiterRenewal))
-            {
-                lanes.caller.called.notify_one();
+            let has_left = |lowest| driver.peek(|shared| shared.client.has_ready(lowest));
+            match self.side {
+                Side::Caller if has_left(Priority::Request) => lanes.watch_due.notify_one(),
+                // The caller's lane takes renewals first, so while they are behind, requests wait.
+                Side::Background if has_left(Priority::WaiterRenewal) => {
+                    lanes.caller.called.notify_one()
+                }
+                _ => {}
             }
             // The retry goes on the other lane if it can, in case only this one is at fault.
             let called = async {
@@ -233,13 +236,10 @@ async fn watch(driver: Arc<Driver>, lanes: Arc<Lanes>) {
         if caller.visits.load(Relaxed) == visits {
             stalled.set(()).ok();
         }
-        if driver.peek(|shared| shared.client.has_ready(Priority::Request)) {
-            if caller.batches.load(Relaxed) == batches {
-                caller.needs_help.store(true, Relaxed);
-                background.called.notify_one();
-            } else {
-                watch_due.notify_one();
-            }
+        let waits = driver.peek(|shared| shared.client.has_ready(Priority::Request));
+        if waits && caller.batches.load(Relaxed) == batches {
+            caller.needs_help.store(true, Relaxed);
+            background.called.notify_one();
         }
     }
 }

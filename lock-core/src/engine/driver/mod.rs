@@ -9,7 +9,7 @@ pub(super) mod tasks;
 
 use std::{
     future::poll_fn,
-    panic::AssertUnwindSafe,
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
     task::{Poll, Waker},
 };
@@ -20,8 +20,8 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce};
 
 use super::{
-    client::{Client, Event, SMALL_MAP},
-    context::{Address, Context, Effect},
+    client::{Client, Event},
+    context::{Address, Context, Effect, shrink},
     ticket::{Cause, Plan, State, Ticket},
     time::Time,
 };
@@ -78,8 +78,8 @@ fn no_clock() -> Time {
 #[derive(Default)]
 pub(super) struct Shared {
     pub client: Client,
-    /// Why a leave was last given up.
-    pub undelivered: Option<Error>,
+    /// When and why a leave was last given up.
+    pub undelivered: Option<(Time, Error)>,
     /// Who waits on each ticket or one-off call.
     wakers: HashMap<Address, Waker>,
     /// Waking or dropping a waker can drop a guard, so that waits until the mutex is released.
@@ -100,8 +100,7 @@ impl Shared {
     fn wake(&mut self, address: Address) {
         if !self.wakers.is_empty() {
             self.woken.extend(self.wakers.remove(&address));
-        } else if self.wakers.capacity() > SMALL_MAP {
-            self.wakers = HashMap::default();
+            shrink(&mut self.wakers);
         }
     }
 }
@@ -110,7 +109,7 @@ pub(super) struct Driver {
     pub client_id: ClientId,
     pub capabilities: Capabilities,
     /// Fires at each step after which a closed client has no leaves left.
-    pub flushed: Notify,
+    flushed: Notify,
     shared: Mutex<Shared>,
     tuning: Tuning,
     host: Arc<dyn Host>,
@@ -129,7 +128,9 @@ impl Driver {
         let (client_id, capabilities) = (ClientId(host.random() >> 1), store.capabilities());
         let (mut cx, routing) = (Context::default(), store.clone());
         (cx.capabilities, cx.tuning) = (capabilities.clone(), tuning.clone());
-        let router = Box::new(move |key: &str| routing.server_of(key));
+        let router = Box::new(move |key: &str| {
+            catch_unwind(AssertUnwindSafe(|| routing.server_of(key))).unwrap_or_default()
+        });
         let client = Client::new(client_id, host.random(), cx, router);
         let shared = Shared { client, alarm: Time::NEVER, ..Shared::default() };
         Self {
@@ -158,19 +159,15 @@ impl Driver {
     }
 
     fn step_by<T>(&self, clock: impl Fn() -> Time, step: impl FnOnce(&mut Shared, Time) -> T) -> T {
-        let (output, ready) = self.step_without_sending(clock, step);
-        if ready.contains(&true) {
-            self.tuning.tidy_every.inspect(|_| self.used.notify_one());
-            self.sender.send(self, ready);
-        }
-        output
+        self.run(clock, step, |ready| self.sender.send(self, ready))
     }
 
-    fn step_without_sending<T>(
+    fn run<T>(
         &self,
         clock: impl FnOnce() -> Time,
         step: impl FnOnce(&mut Shared, Time) -> T,
-    ) -> (T, Ready) {
+        send: impl FnOnce(Ready),
+    ) -> T {
         let mut shared = self.shared.lock();
         // Read under the mutex, so that no step acts on a time before one that a guard has seen.
         let now = shared.now.max(clock());
@@ -183,7 +180,7 @@ impl Driver {
                 Effect::Wake(address) => shared.wake(address),
                 Effect::Send(priority) => ready[priority as usize] = true,
                 Effect::Listen => waits = true,
-                Effect::Undelivered(why) => shared.undelivered = Some(*why),
+                Effect::Undelivered(why) => shared.undelivered = Some((now, *why)),
                 Effect::Report(report) => reports.push(report),
             }
         }
@@ -207,10 +204,15 @@ impl Driver {
         if finished {
             self.finished.set(()).ok();
         }
+        if ready.contains(&true) {
+            self.tuning.tidy_every.inspect(|_| self.used.notify_one());
+            send(ready);
+        }
+        // Last, as the log may block.
         if !reports.is_empty() {
             reports.into_iter().for_each(Report::publish);
         }
-        (output, ready)
+        output
     }
 
     pub fn handle(&self, event: Event) {
@@ -220,6 +222,15 @@ impl Driver {
     /// Looks at what the mutex guards, and changes nothing.
     pub fn peek<T>(&self, look: impl FnOnce(&Shared) -> T) -> T {
         look(&self.shared.lock())
+    }
+
+    /// Waits until a closed client has no leaves left.
+    pub async fn until_flushed(&self) {
+        while let (flushed, true) =
+            (self.flushed.notified(), self.peek(|it| it.client.has_leaves()))
+        {
+            flushed.await;
+        }
     }
 
     pub fn read(&self, query: Query) -> BoxFuture<'_, Snapshots> {

@@ -2,10 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
 use tokio::{
-    sync::oneshot,
     task::yield_now,
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 
 use super::{Driver, Query, Shared, Snapshots, catch_panic};
@@ -116,9 +116,8 @@ async fn tidy(driver: Arc<Driver>, every: Duration) {
     loop {
         driver.used.notified().await;
         sleep(every).await;
-        if let Ok(Err(error)) =
-            timeout(every, catch_panic(async { driver.store.tidy().await })).await
-        {
+        let tidied = catch_panic(async { driver.store.tidy().await });
+        if let Ok(Err(error)) = timeout(every, tidied).await {
             Report::NotTidied { error }.publish();
         }
     }
@@ -126,30 +125,23 @@ async fn tidy(driver: Arc<Driver>, every: Duration) {
 
 /// Reads in the background, where the store's connections live, and retries for a while.
 pub(super) async fn read(driver: &Driver, query: Query) -> Snapshots {
-    let (store, (mut answer, answered)) = (driver.store.clone(), oneshot::channel());
     // Half leaves time for a second try.
     let limit = if let Query::Key(_) = query { CALL_TIMEOUT / 2 } else { LIST_TIMEOUT };
+    let store = driver.store.clone();
     let retried = async move {
-        let (started, mut failures) = (Instant::now(), 0);
+        let (gives_up_at, mut failures) = (Instant::now() + CALL_TIMEOUT, 0);
         loop {
-            let read = timeout(limit, catch_panic(query.run(&*store))).await;
-            let pause = back_off(FIRST_BACK_OFF, failures, CALL_TIMEOUT);
-            match read.unwrap_or_else(|_| Err(StoreError::silence(limit))) {
-                Err(error) if !error.is_permanent() && started.elapsed() + pause < CALL_TIMEOUT => {
-                }
-                read => return read,
+            let read = timeout(limit, query.run(&*store)).await;
+            let read = read.unwrap_or_else(|_| Err(StoreError::silence(limit)));
+            let retry_at = Instant::now() + back_off(FIRST_BACK_OFF, failures, CALL_TIMEOUT);
+            if retry_at >= gives_up_at || read.as_ref().err().is_none_or(StoreError::is_permanent) {
+                return read;
             }
-            sleep(pause).await;
+            sleep_until(retry_at).await;
             failures += 1;
         }
     };
-    driver.host.spawn(Box::pin(async move {
-        tokio::select! {
-            biased;
-            () = answer.closed() => {}
-            read = retried => drop(answer.send(read)),
-        }
-    }));
-    let gone = |_| Err(StoreError::permanent("the client's runtime has shut down"));
-    answered.await.unwrap_or_else(gone)
+    let (task, read) = retried.remote_handle();
+    driver.host.spawn(Box::pin(task));
+    catch_panic(read).await
 }

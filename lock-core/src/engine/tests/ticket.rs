@@ -37,6 +37,9 @@ impl Bench {
             "Held" => (Self::in_state("Granted", plan), Input::Cause(Cause::Take)),
             "Lost" => (Self::in_state("Held", plan), wakeup(WakeupKind::Revoked)),
             "Detaching" => (Self::in_state("Held", plan), Input::Cause(Cause::Detach(ms(5000)))),
+            "Detached" => {
+                (Self::in_state("Detaching", plan), Input::Reply(Need::Detach, granted(7)))
+            }
             "Leaving" => (Self::in_state("Held", plan), Input::Cause(Cause::Release)),
             _ => (Self::in_state("Leaving", plan), Input::Reply(Need::Leave, Outcome::Done)),
         };
@@ -66,8 +69,8 @@ fn wakeup(kind: WakeupKind) -> Input {
     Input::Wakeup(Wakeup { kind, id: ID, token: TOKEN })
 }
 
-const STATES: [&str; 8] =
-    ["Joining", "Waiting", "Granted", "Held", "Lost", "Detaching", "Leaving", "Done"];
+const STATES: [&str; 9] =
+    ["Joining", "Waiting", "Granted", "Held", "Lost", "Detaching", "Detached", "Leaving", "Done"];
 
 #[test]
 fn every_cause_in_every_state() {
@@ -75,24 +78,24 @@ fn every_cause_in_every_state() {
     let error = || Box::new(Error::from(failure()));
     #[rustfmt::skip]
     let table = [
-        //                        Joining  Waiting  Granted  Held      Lost    Detaching Leaving Done
-        (Queued(TOKEN, None),    "Waiting  .        .        .         .       .         .       ."),
-        (Grant(TOKEN),           "Granted  Granted  .        .         .       .         .       ."),
-        (HandOver(6.into()),     ".        Granted  .        .         .       .         .       ."),
-        (HandOver(5.into()),     ".        .        .        .         .       .         .       ."),
-        (Check,                  ".        .        .        .         .       .         .       ."),
-        (Take,                   ".        .        Held     .         .       .         .       ."),
-        (Watch(ms(1)),           ".        .        .        .         .       .         .       ."),
-        (Release,                ".        .        .        Leaving   .       .         .       ."),
-        (Detach(ms(LEASE)),      ".        .        .        Detaching .       .         .       ."),
-        (Drop,                   "Leaving  Leaving  Leaving  Leaving   Leaving Leaving   .       ."),
-        (Close,                  "Leaving  Leaving  Leaving  .         .       .         .       ."),
-        (Lose(Loss::Removed),    ".        Joining  Joining  Lost      .       Leaving   .       ."),
-        (Lose(Loss::Revoked),    "Leaving  Leaving  Leaving  Lost      .       Leaving   .       ."),
-        (Lose(Loss::Expired),    "Leaving  Leaving  Leaving  Leaving   .       Leaving   .       ."),
-        (Refuse(error()),        "Leaving  Leaving  Leaving  .         .       Leaving   .       ."),
-        (Confirm,                ".        .        .        .         .       Done      Done    ."),
-        (GiveUp(error()),        ".        .        .        .         .       .         Done    ."),
+        //                     Joining Waiting Granted Held      Lost    Detaching Detached Leaving Done
+        (Queued(TOKEN, None), "Waiting .       .       .         .       .         .        .       ."),
+        (Grant(TOKEN),        "Granted Granted .       .         .       .         .        .       ."),
+        (HandOver(6.into()),  ".       Granted .       .         .       .         .        .       ."),
+        (HandOver(5.into()),  ".       .       .       .         .       .         .        .       ."),
+        (Check,               ".       .       .       .         .       .         .        .       ."),
+        (Take,                ".       .       Held    .         .       .         Done     .       ."),
+        (Watch(ms(1)),        ".       .       .       .         .       .         .        .       ."),
+        (Release,             ".       .       .       Leaving   .       .         .        .       ."),
+        (Detach(ms(LEASE)),   ".       .       .       Detaching .       .         .        .       ."),
+        (Drop,                "Leaving Leaving Leaving Leaving   Leaving Leaving   Leaving  .       ."),
+        (Close,               "Leaving Leaving Leaving .         .       .         .        .       ."),
+        (Lose(Loss::Removed), ".       Joining Joining Lost      .       Leaving   .        .       ."),
+        (Lose(Loss::Revoked), "Leaving Leaving Leaving Lost      .       Leaving   .        .       ."),
+        (Lose(Loss::Expired), "Leaving Leaving Leaving Leaving   .       Leaving   .        .       ."),
+        (Refuse(error()),     "Leaving Leaving Leaving .         .       Leaving   Leaving  .       ."),
+        (Confirm,             ".       .       .       .         .       Detached  .        Done    ."),
+        (GiveUp(error()),     ".       .       .       .         .       .         .        Done    ."),
     ];
     for (cause, row) in table {
         assert_eq!(row.split_whitespace().count(), STATES.len());

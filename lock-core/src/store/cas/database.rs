@@ -13,8 +13,6 @@ use crate::{
 
 /// A database that keeps one versioned value for each key. [`Cas`](super::Cas) makes it a
 /// [`Store`](crate::store::Store).
-///
-/// Only [`read`](Self::read), [`swap`](Self::swap) and [`scan`](Self::scan) are needed.
 #[async_trait]
 pub trait CasStore: Send + Sync + 'static {
     /// What a write's condition names: [`Write::unique`], or something that the server chooses,
@@ -45,13 +43,14 @@ pub trait CasStore: Send + Sync + 'static {
     /// Reads the record of every key that starts with `prefix`, in any order.
     fn scan<'a>(&'a self, prefix: &'a str) -> Scan<'a, Self::Version>;
 
-    /// Removes a record that is no longer needed, if and only if its version is `expected`.
-    ///
-    /// A database that cannot make a delete conditional must not delete, as that could remove a
-    /// live lock. It leaves this out, sets [`tidy_every`](Tuning::tidy_every) to `None`, and has
-    /// records dropped no sooner than [`Write::keep_for`], by a time-to-live or a lifecycle rule.
+    /// Who gets rid of the records that are no longer needed.
+    fn cleanup(&self) -> Cleanup;
+
+    /// For [`Cleanup::Remove`]: removes a record, if and only if its version is `expected`.
     async fn remove(&self, _key: &str, _expected: &Self::Version) -> Result<(), StoreError> {
-        Err(StoreError::permanent("this backend cannot remove records, so it must not be tidied"))
+        Err(StoreError::permanent(
+            "this backend asks for its records to be removed, and cannot remove them",
+        ))
     }
 
     /// The most keys in one call of [`read_many`](Self::read_many) or
@@ -66,7 +65,9 @@ pub trait CasStore: Send + Sync + 'static {
     }
 
     /// [`swap`](Self::swap) for several keys in one round trip. Gives one result each, in order.
-    /// Each write stands or falls by itself.
+    /// Each write stands or falls by itself, and of two that expect one version, only one stands.
+    ///
+    /// Renewals are among them, so a key that has to wait for a row lock should fail instead.
     async fn swap_many(
         &self,
         writes: &[Write<Self::Version>],
@@ -80,6 +81,17 @@ pub trait CasStore: Send + Sync + 'static {
     async fn watch(&self, _changes: &Changes<'_>) -> Result<(), StoreError> {
         Ok(())
     }
+}
+
+/// How a record goes once nobody has written it for [`Write::keep_for`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Cleanup {
+    /// Clients scan for such records, and call [`CasStore::remove`].
+    Remove,
+    /// The database drops it, by a time-to-live or a lifecycle rule. This is the way for one that
+    /// cannot make a delete conditional, as a plain delete could remove a live lock.
+    ByStore,
 }
 
 /// Keys with their records, as they arrive.
@@ -142,7 +154,7 @@ pub struct Write<V> {
 pub enum Swap<V> {
     /// The record was stored, and has this version.
     Applied(V),
-    /// The version was another. Giving the record that was found, if the database returns it,
-    /// saves a read.
+    /// The version was another. Giving the record that was found saves a read, so it must be all
+    /// that [`CasStore::read`] promises. When in doubt, give `None`.
     Refused(Option<Record<V>>),
 }

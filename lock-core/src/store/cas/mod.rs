@@ -11,5 +11,5 @@ mod store;
 mod store_clock;
 
 pub use changes::Changes;
-pub use database::{CasStore, Read, Record, Scan, Swap, Write};
+pub use database::{CasStore, Cleanup, Read, Record, Scan, Swap, Write};
 pub use store::Cas;

@@ -7,7 +7,7 @@ use futures_util::{TryStreamExt, future::join_all};
 use parking_lot::Mutex;
 
 use super::{
-    CasStore, Changes, Read, Record, Swap, Write,
+    CasStore, Changes, Cleanup, Read, Record, Swap, Write,
     attempts::Attempts,
     cache::Cache,
     combiner::Combiner,
@@ -65,7 +65,8 @@ impl<S: CasStore> Cas<S> {
         let mut capabilities =
             Capabilities { queue_limit: QueueLimit::Bytes(RECORD_BYTES), ..Default::default() };
         // Each key is a batch of its own, so no key waits for the slowest of several.
-        let (batch_keys, batches, tidy_every) = (1, KEYS_IN_FLIGHT, Some(TIDY_EVERY));
+        let (batch_keys, batches) = (1, KEYS_IN_FLIGHT);
+        let tidy_every = (store.cleanup() == Cleanup::Remove).then_some(TIDY_EVERY);
         let mut tuning = Tuning { batch_keys, batches, tidy_every, ..Tuning::default() };
         store.adjust(&mut capabilities, &mut tuning);
         let cache = Arc::new(Mutex::new(Cache::new(host.random())));
@@ -79,9 +80,9 @@ impl<S: CasStore> Cas<S> {
         Self { cache: self.cache.clone(), ..Self::on(store, self.host.clone()) }
     }
 
-    async fn read(&self, key: &Arc<str>) -> Result<Seen<S::Version>, StoreError> {
+    async fn read(&self, key: &Arc<str>, most_keys: usize) -> Result<Seen<S::Version>, StoreError> {
         let sent = self.host.now();
-        let Read { now, record } = match self.store.keys_per_call() {
+        let Read { now, record } = match most_keys {
             ..=1 => self.store.read(key).await?,
             most => {
                 let call = |keys: Vec<_>| async move { self.store.read_many(&keys).await };
@@ -93,8 +94,12 @@ impl<S: CasStore> Cas<S> {
         Ok(Seen { record, reading, current: true })
     }
 
-    async fn swap(&self, write: &Write<S::Version>) -> Result<Swap<S::Version>, StoreError> {
-        match self.store.keys_per_call() {
+    async fn swap(
+        &self,
+        write: &Write<S::Version>,
+        most_keys: usize,
+    ) -> Result<Swap<S::Version>, StoreError> {
+        match most_keys {
             ..=1 => self.store.swap(write).await,
             most => {
                 let call = |writes: Vec<_>| async move { self.store.swap_many(&writes).await };
@@ -114,9 +119,11 @@ impl<S: CasStore> Cas<S> {
         let (mut attempts, last) = Attempts::resume(&self.cache, &*self.host, key, batch.timeout);
         let mut start = self.guess(last).filter(|_| !only_looks && !attempts.is_crowded());
         loop {
+            // A key that is in trouble goes alone, so that it holds up no other.
+            let most_keys = if attempts.is_crowded() { 1 } else { self.store.keys_per_call() };
             let Seen { record, reading, current } = match start.take() {
                 Some(start) => start,
-                None => self.read(key).await?,
+                None => self.read(key, most_keys).await?,
             };
             let now = reading.bounds(self.host.now(), self.store.clock_skew());
             let mut contents = self.decode(record.as_ref())?;
@@ -132,7 +139,7 @@ impl<S: CasStore> Cas<S> {
                 continue;
             }
             let write = self.encode(key, record.map(|record| record.version), contents, now)?;
-            match self.swap(&write).await? {
+            match self.swap(&write, most_keys).await? {
                 Swap::Applied(version) => {
                     attempts.end(Some(Record { version, state: write.state }));
                     return Ok(outcomes);
@@ -209,13 +216,16 @@ impl<S: CasStore> Store for Cas<S> {
     }
 
     async fn tidy(&self) -> Result<(), StoreError> {
-        let mut records = self.store.scan("");
+        let (mut records, mut old) = (self.store.scan(""), Vec::new());
         while let Some((key, Read { now, record })) = records.try_next().await? {
             let is_old = |record: &_| self.decode(Some(record)).is_ok_and(|c| c.keep_until < now);
-            if let Some(record) = record.filter(is_old) {
-                self.store.remove(&key, &record.version).await?;
-            }
+            old.extend(record.filter(is_old).map(|record| (key, record.version)));
             tokio::task::consume_budget().await;
+        }
+        // The scan may have the connection that a removal needs.
+        drop(records);
+        for (key, version) in old {
+            self.store.remove(&key, &version).await?;
         }
         Ok(())
     }

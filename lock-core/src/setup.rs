@@ -2,22 +2,21 @@
 
 use std::sync::Arc;
 
-use super::driver::{Driver, in_place, lanes};
 use crate::{
     host::{Background, Host},
     store::Store,
 };
 
-/// One client's stores, and where they run. [`Engine::new`](super::Engine::new) starts it.
+/// One client's stores, and where they run. [`Engine::new`](crate::engine::Engine::new) starts it.
 #[must_use]
 pub struct Setup {
-    store: Arc<dyn Store>,
-    host: Arc<dyn Host>,
-    requests: Requests,
+    pub(crate) store: Arc<dyn Store>,
+    pub(crate) host: Arc<dyn Host>,
+    pub(crate) requests: Requests,
 }
 
 /// Where joins and leaves are sent.
-enum Requests {
+pub(crate) enum Requests {
     Background,
     Caller(Arc<dyn Store>, Arc<dyn Host>),
     InPlace(Arc<dyn Host>),
@@ -63,15 +62,6 @@ impl Setup {
         match self.requests {
             Requests::Caller(store, _) => store,
             Requests::Background | Requests::InPlace(_) => self.store,
-        }
-    }
-
-    pub(super) fn start(self) -> Arc<Driver> {
-        let background = (self.store, self.host);
-        match self.requests {
-            Requests::Background => lanes::start(background.clone(), background),
-            Requests::Caller(store, host) => lanes::start(background, (store, host)),
-            Requests::InPlace(host) => in_place::start((background.0, host), &*background.1),
         }
     }
 }
