@@ -87,9 +87,8 @@ pub(super) struct Client {
     named: BTreeSet<(TicketId, Address)>,
     /// The last key to go. The next one takes its memory.
     spare: Option<Box<Entry>>,
-    /// By their ids.
+    /// These two are in the order of their ids.
     servers: Vec<Server>,
-    /// In the order of their ids.
     batches: VecDeque<InFlight>,
     timers: Timers,
     closed: bool,
@@ -120,9 +119,9 @@ impl Client {
         self.cx.now = now;
         match event {
             Event::Owner(address, cause) => {
-                if matches!(cause, Cause::Drop) && !self.named.is_empty() {
-                    let id = self.ticket(address).map_or(TicketId(0, 0), Ticket::id);
-                    self.named.remove(&(id, address));
+                let dropped = matches!(cause, Cause::Drop).then(|| self.ticket(address)).flatten();
+                if let Some(Origin::Named { waiting, .. }) = dropped.map(|it| it.plan().origin) {
+                    self.named.remove(&(waiting, address));
                 }
                 self.pass(address, Input::Cause(cause));
             }

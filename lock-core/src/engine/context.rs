@@ -87,7 +87,7 @@ pub(super) struct KeyState {
 }
 
 impl KeyState {
-    /// For a request whose turn has not come. A key whose grant is withheld is not known to be busy.
+    /// For a request whose turn has not come. A withheld key is not known to be busy.
     pub fn not_granted(&self, timeout: Duration) -> Box<Error> {
         Box::new(match &self.withheld {
             Some(reason) => Error::store(&self.name, StoreError::transient(&**reason)),

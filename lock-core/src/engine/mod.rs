@@ -98,15 +98,13 @@ impl Engine {
     async fn guard(&self, request: Request, vary: impl FnOnce(&mut Plan)) -> Result<Guard> {
         if let (key, Some(name)) = (request.key(), request.get_name()) {
             return Err(Error::Invalid(format!(
-                "key {key:?}: the request named {name:?} needs lock_detached, as a repeat could not \
-                 share a guard"
+                "key {key:?}: the request named {name:?} needs lock_detached, as a repeat could \
+                 not share a guard"
             )));
         }
-        let owner = {
-            let mut plan = self.plan(&request)?;
-            vary(&mut plan);
-            self.driver().join(&request.key, plan)?
-        };
+        let mut plan = self.plan(&request)?;
+        vary(&mut plan);
+        let owner = self.driver().join(&request.key, plan)?;
         // A store that runs in place never makes its caller yield, so a loop would starve others.
         tokio::task::consume_budget().await;
         let token = owner.take().instrument(span(&request)).await?;
@@ -140,7 +138,7 @@ impl DistributedLock for Engine {
         limits::check_key(key)?;
         self.check_open()?;
         let (driver, key) = (self.driver(), Arc::from(key));
-        // The read must show the guards that this client has dropped. A call goes behind their leaves.
+        // The read must show what this client has dropped, and a call goes behind those leaves.
         if driver.peek(|shared| shared.client.has_leaves_on(&key)) {
             driver.call(&key, Op::Check { id: TicketId(0, 0), token: Token::new(0) }).await?;
         }

@@ -75,6 +75,8 @@ pub(super) enum State {
     Done,
 }
 
+const JOINING: State = State::Joining { copies: 0, early_grant: None, check: Progress::Unasked };
+
 /// How far a check or a minimum hold has come. Only the reply to a batch that went out after it
 /// was wanted settles it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -152,21 +154,14 @@ pub(super) struct Ticket {
 }
 
 impl Ticket {
-    const JOINING: State =
-        State::Joining { copies: 0, early_grant: None, check: Progress::Unasked };
-
     pub fn new(address: Address, plan: Plan, now: Time) -> Self {
         let (id, started) = match plan.origin {
             Origin::Named { waiting, since, .. } => (waiting, since),
             Origin::Fresh | Origin::Resumed { .. } => (TicketId(address.key, address.slot), now),
         };
-        let (lease, state) = (Lease::new(plan.lease), Self::JOINING);
+        let (lease, state) = (Lease::new(plan.lease), JOINING);
         let (need, unanswered_since) = (Some(Need::Request), Some(now));
         Self { address, id, plan, lease, state, started, need, unanswered_since, answer: None }
-    }
-
-    pub fn id(&self) -> TicketId {
-        self.id
     }
 
     pub fn plan(&self) -> &Plan {
@@ -229,74 +224,76 @@ impl Ticket {
         self.unanswered_since = self.need.map(|_| self.unanswered_since.unwrap_or(cx.now));
     }
 
-    /// The one place where a ticket moves to another state. A cause that has no row here changes nothing.
+    /// The one place where a ticket moves to another state. A cause with no row changes nothing.
     fn change(&mut self, cause: Cause, key: &KeyState, cx: &mut Context) {
         use {Cause::*, Progress::*, State::*};
         let (now, Plan { origin, once, hands_over, timeout, .. }) = (cx.now, &self.plan);
         let min_hold = if self.plan.min_hold.is_zero() { Settled } else { Unasked };
-        let lost = |loss| Some(Err(Error::lost(&key.name, loss).into()));
-        let (next, answer) = match (self.state, cause) {
+        let (lost, mut answer) = (|loss| Err(Error::lost(&key.name, loss).into()), None);
+        let mut tell = |result, next| {
+            answer = Some(result);
+            next
+        };
+        let next = match (self.state, cause) {
             (Joining { early_grant, check, .. }, Queued(token, follows)) => match early_grant {
-                Some(early) if early == token => (Granted { token, min_hold }, None),
-                _ if *once => (self.leaving(Some(token)), Some(Err(key.not_granted(*timeout)))),
-                _ => (Waiting { token, follows, check }, None),
+                Some(early) if early == token => Granted { token, min_hold },
+                _ if !once => Waiting { token, follows, check },
+                _ => {
+                    tell(Err(key.not_granted(*timeout)), Leaving { token: Some(token), hold: None })
+                }
             },
-            (Joining { .. } | Waiting { .. }, Grant(token)) => (Granted { token, min_hold }, None),
+            (Joining { .. } | Waiting { .. }, Grant(token)) => Granted { token, min_hold },
             // Everything that was ahead of that holder is gone, and everyone else is behind this
             // ticket. So if the store still has it, granting it at once is both safe and fair.
             (Waiting { token, follows, .. }, HandOver(from))
                 if follows == Some(from) && *hands_over && now < self.lease.valid_until() =>
             {
-                (Granted { token, min_hold }, None)
+                Granted { token, min_hold }
             }
             (Joining { copies, early_grant, .. }, Check) => {
-                (Joining { copies, early_grant, check: Wanted }, None)
+                Joining { copies, early_grant, check: Wanted }
             }
-            (Waiting { token, follows, .. }, Check) => {
-                (Waiting { token, follows, check: Wanted }, None)
-            }
+            (Waiting { token, follows, .. }, Check) => Waiting { token, follows, check: Wanted },
             // A minimum hold counts from when the caller is there, and is stored before the guard.
-            (Granted { token, min_hold: Unasked }, Take) => {
-                (Granted { token, min_hold: Wanted }, None)
-            }
+            (Granted { token, min_hold: Unasked }, Take) => Granted { token, min_hold: Wanted },
             (Granted { token, min_hold: Settled }, Take) if now < self.lease.useful_until() => {
-                (Held { token, since: now, margin: Duration::ZERO }, None)
+                Held { token, since: now, margin: Duration::ZERO }
             }
             (Joining { .. } | Waiting { .. } | Granted { .. }, Lose(loss)) => {
                 match (origin, loss) {
                     (Origin::Fresh, Loss::Removed) => {
                         (self.id, self.lease) = (self.next_id(), Lease::new(self.plan.lease));
-                        (Self::JOINING, None)
+                        JOINING
                     }
                     (Origin::Resumed { .. }, Loss::Removed) => {
-                        (self.leaving(None), lost(Loss::StaleHandle))
+                        tell(lost(Loss::StaleHandle), self.leaving())
                     }
-                    _ => (self.leaving(None), lost(loss)),
+                    _ => tell(lost(loss), self.leaving()),
                 }
             }
             (Joining { .. } | Waiting { .. } | Granted { .. }, Close) => {
-                (self.leaving(None), Some(Err(Error::Closed.into())))
+                tell(Err(Error::Closed.into()), self.leaving())
             }
-            (Held { token, since, margin }, Watch(asked)) => {
-                (Held { token, since, margin: margin.max(asked) }, None)
+            (Held { token, since, margin }, Watch(by)) => {
+                Held { token, since, margin: margin.max(by) }
             }
-            (Held { .. }, Lose(Loss::Expired)) => (self.leaving(None), lost(Loss::Expired)),
-            (Held { token, .. }, Lose(loss)) => (Lost { token }, lost(loss)),
-            (Held { .. }, Release) => (self.leaving(None), None),
-            (Held { token, .. }, Detach(hold)) => (Detaching { token, hold }, None),
-            (Detaching { .. }, Lose(loss)) => (self.leaving(None), lost(loss)),
-            (Detaching { token, hold }, Confirm) => (Detached { token, hold }, Some(Ok(()))),
-            (Detached { .. }, Take) => (Done, None),
-            (Leaving { .. }, Confirm) => (Done, Some(Ok(()))),
-            (Leaving { .. }, Refuse(error)) => (self.state, Some(Err(error))),
+            (Held { .. }, Lose(Loss::Expired)) => tell(lost(Loss::Expired), self.leaving()),
+            (Held { token, .. }, Lose(loss)) => tell(lost(loss), Lost { token }),
+            (Held { .. }, Release) => self.leaving(),
+            (Held { token, .. }, Detach(hold)) => Detaching { token, hold },
+            (Detaching { .. }, Lose(loss)) => tell(lost(loss), self.leaving()),
+            (Detaching { token, hold }, Confirm) => tell(Ok(()), Detached { token, hold }),
+            (Detached { .. }, Take) => Done,
+            (Leaving { .. }, Confirm) => tell(Ok(()), Done),
+            (Leaving { .. }, Refuse(error)) => tell(Err(error), self.state),
             (Leaving { .. }, GiveUp(error)) => {
                 cx.emit(Effect::Undelivered(error.clone()));
-                (Done, Some(Err(error)))
+                tell(Err(error), Done)
             }
             // A holder goes on trying whatever the failure, for as long as its guard is valid.
             (Held { .. } | Lost { .. }, Refuse(_)) | (Leaving { .. } | Done, _) => return,
-            (_, Refuse(error)) => (self.leaving(None), Some(Err(error))),
-            (_, Drop) => (self.leaving(None), None),
+            (_, Refuse(error)) => tell(Err(error), self.leaving()),
+            (_, Drop) => self.leaving(),
             _ => return,
         };
         if self.answer.is_none() && answer.is_some() {
@@ -309,16 +306,15 @@ impl Ticket {
         }
     }
 
-    /// The way out from the present state. `token` is for a ticket that has only just learned it.
-    fn leaving(&self, token: Option<Token>) -> State {
-        let token = token.or(self.token());
-        match self.state {
-            State::Joining { copies: 0, .. } => State::Done,
-            State::Detaching { hold, .. } | State::Detached { hold, .. } if !self.is_named() => {
-                State::Leaving { token, hold: Some(hold) }
-            }
-            _ => State::Leaving { token, hold: None },
-        }
+    /// The way out from the present state.
+    fn leaving(&self) -> State {
+        let hold = match self.state {
+            State::Joining { copies: 0, .. } => return State::Done,
+            State::Detaching { hold, .. } | State::Detached { hold, .. } => Some(hold),
+            _ => None,
+        };
+        // A named request's other id is not left, as another attempt may have returned its handle.
+        State::Leaving { token: self.token(), hold: hold.filter(|_| !self.is_named()) }
     }
 
     /// Tells the owner and the log.

@@ -94,7 +94,7 @@ impl Waiters {
         }
         match (place.min(Waiting::FAR), now - self.last_seen.2) {
             (0, still) if still < SHORT_HOLD => Duration::ZERO,
-            // Far back it doubles with each poll, so that a crowd's reads leave room for its writes.
+            // Far back it doubles with each poll, so that a crowd's reads leave room for writes.
             (place, still) => TICK * place + still * (place + 1) / SLOWING,
         }
     }

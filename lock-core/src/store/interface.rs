@@ -29,7 +29,7 @@ pub trait Store: Send + Sync + 'static {
     /// Which server a key's operations go to, for a store that has several. Each server gets
     /// batches of its own, so that a silent one holds up no other's keys.
     ///
-    /// This is called under the engine's mutex, so it must be quick. A stale answer costs only time.
+    /// This is called under the engine's mutex, so it must be quick. A stale answer is harmless.
     fn server_of(&self, _key: &str) -> ServerId {
         ServerId::default()
     }

@@ -28,7 +28,7 @@ pub fn micros(duration: Duration) -> u64 {
     duration.as_secs().saturating_mul(1_000_000).saturating_add(duration.subsec_micros().into())
 }
 
-/// How long after its last renewal a ticket is renewed again. A third leaves time for two more tries.
+/// The time between two renewals. A third leaves time for two more tries.
 pub(crate) fn renewal_interval(lease: Duration) -> Duration {
     lease / 3
 }

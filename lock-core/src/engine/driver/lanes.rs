@@ -1,7 +1,7 @@
 //! Sending to a store that takes time to answer, on two lanes with connections of their own.
 //!
 //! Renewals go on the background lane, which the application cannot block or flood. Requests go on
-//! the caller's runtime, which saves two thread switches on each. Either lane steps in for the other.
+//! the caller's runtime, which saves two thread switches on each. Either helps the other out.
 
 use std::{
     future::poll_fn,
@@ -14,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{StreamExt, stream::FuturesUnordered};
+use futures_util::{StreamExt, future::select, stream::FuturesUnordered};
 use tokio::{
     sync::{Notify, SetOnce},
     task::yield_now,
@@ -38,7 +38,7 @@ const UNATTENDED: Duration = Duration::from_millis(20);
 /// How often the caller's runtime must show that it runs, while wake-ups arrive on it. This bounds
 /// how long they go unread, at four wake-ups of an idle process a second.
 const PROBE_EVERY: Duration = Duration::from_millis(250);
-/// How long a lane whose batch has failed leaves the retry to the other: two steps of tokio's timers.
+/// How long a lane whose batch has failed leaves the retry to the other: two timer steps.
 const HEAD_START: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -79,11 +79,7 @@ pub(in crate::engine) fn start(background: Way, (callers_store, callers_host): W
     // Wake-ups too arrive on the caller's runtime, until it first stalls.
     let (listener, signals) = (driver.clone(), lanes.clone());
     tasks::spawn(&driver, &*callers_host, async move {
-        tokio::select! {
-            biased;
-            _ = signals.stalled.wait() => {}
-            () = tasks::listen(&listener, &*callers_store) => {}
-        }
+        select(pin!(signals.stalled.wait()), pin!(tasks::listen(&listener, &*callers_store))).await;
     });
     let listener = driver.clone();
     tasks::spawn(&driver, &*host, async move {
@@ -175,7 +171,7 @@ impl Lane {
     fn room(&self, server: ServerId) -> Option<Priority> {
         let most = self.driver.tuning.batches;
         let sent = self.sent.iter().filter(|id| id.server == server).count();
-        // When it helps out, the background lane keeps room for renewals, if it can have two batches.
+        // When it helps out, the background lane keeps room for renewals, if it has two batches.
         let helps = self.lanes.caller.needs_help.load(Relaxed) && sent + most.min(2) <= most;
         (sent < most).then_some(match self.side {
             Side::Background if !helps => Priority::WaiterRenewal,

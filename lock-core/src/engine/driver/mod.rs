@@ -155,11 +155,7 @@ impl Driver {
 
     /// Runs one step under the mutex, and then whatever that step asked for.
     pub fn step<T>(&self, step: impl FnOnce(&mut Shared, Time) -> T) -> T {
-        self.step_by(|| self.now(), step)
-    }
-
-    fn step_by<T>(&self, clock: impl Fn() -> Time, step: impl FnOnce(&mut Shared, Time) -> T) -> T {
-        self.run(clock, step, |ready| self.sender.send(self, ready))
+        self.run(|| self.now(), step, |ready| self.sender.send(self, ready))
     }
 
     fn run<T>(
@@ -290,7 +286,8 @@ impl Owner {
             }
             found.map_or(Poll::Pending, Poll::Ready)
         };
-        poll_fn(|cx| self.driver.step_by(&clock, |shared, now| step(shared, now, cx.waker()))).await
+        let (driver, send) = (&self.driver, |ready| self.driver.sender.send(&self.driver, ready));
+        poll_fn(|cx| driver.run(&clock, |shared, now| step(shared, now, cx.waker()), send)).await
     }
 }
 

@@ -1,8 +1,8 @@
 //! What a client runs beside its batches: the timer, the listener, tidying and reads.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::select};
 use tokio::{
     task::yield_now,
     time::{Instant, sleep, sleep_until, timeout},
@@ -47,13 +47,7 @@ pub(super) fn spawn(
     task: impl Future<Output = ()> + Send + 'static,
 ) {
     let driver = driver.clone();
-    host.spawn(Box::pin(async move {
-        tokio::select! {
-            biased;
-            () = task => {}
-            _ = driver.finished.wait() => {}
-        }
-    }));
+    host.spawn(Box::pin(async move { _ = select(pin!(task), pin!(driver.finished.wait())).await }));
 }
 
 async fn timer(driver: Arc<Driver>) {

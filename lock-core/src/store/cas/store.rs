@@ -75,7 +75,7 @@ impl<S: CasStore> Cas<S> {
     }
 
     /// Wraps a second way to the same database, for
-    /// [`Setup::callers_lane`](crate::engine::Setup::callers_lane). The two share what they have seen.
+    /// [`Setup::callers_lane`](crate::engine::Setup::callers_lane). The two share a cache.
     pub fn beside(&self, store: S) -> Self {
         Self { cache: self.cache.clone(), ..Self::on(store, self.host.clone()) }
     }
