@@ -11,7 +11,7 @@ use std::{
 
 use tokio::runtime::{Builder, Handle};
 
-use crate::{BoxFuture, store::micros, telemetry};
+use crate::{BoxFuture, telemetry};
 
 /// Where a client reads the time and runs its tasks.
 pub trait Host: Send + Sync + 'static {
@@ -108,7 +108,7 @@ impl Host for TokioHost {
             _ => return Duration::from_micros(self.latest.load(Relaxed)),
         };
         let now = self.origin.elapsed();
-        self.latest.fetch_max(micros(now), Relaxed);
+        self.latest.fetch_max(now.as_micros() as u64, Relaxed);
         now
     }
 

@@ -124,7 +124,7 @@ fn add_ticket(queues: &mut Vec<Snapshot>, row: &PgRow) -> Result<(), BoxError> {
     let (id, token) = (row.try_get::<&str, _>(3)?.parse()?, Token::new(number(2)?));
     let mut ticket = Ticket::new(id, token, ClientId(number(4)?), number(7)?);
     (ticket.weight, ticket.joined) = (number(5)?.try_into()?, number(6)?);
-    (ticket.kept_until, ticket.revoked) = (number(8)?, row.try_get(9)?);
+    (ticket.min_hold_until, ticket.revoked) = (number(8)?, row.try_get(9)?);
     ticket.label = text(10)?.into();
     let key = text(0)?;
     let mut queue = match queues.pop_if(|queue| queue.key == key) {

@@ -169,7 +169,7 @@ impl Answer {
         for _ in 0..self.number()? {
             let id = TicketId(u64::from_be_bytes(self.array()?), u64::from_be_bytes(self.array()?));
             let (token, deadline) = (Token::new(self.number()?), self.number()?);
-            let (joined, kept_until) = (self.number()?, self.number()?);
+            let (joined, min_hold_until) = (self.number()?, self.number()?);
             let revoked = self.array()? == [1];
             let body_ends = (self.number()? as usize).saturating_add(self.position);
             let client = ClientId(u64::from_be_bytes(self.array()?));
@@ -177,7 +177,8 @@ impl Answer {
             queue.capacity = u32::from_be_bytes(self.array()?);
             let label = self.slice(body_ends.saturating_sub(self.position))?;
             let mut ticket = Ticket::new(id, token, client, deadline);
-            (ticket.weight, ticket.joined, ticket.kept_until) = (weight, joined, kept_until);
+            (ticket.weight, ticket.joined, ticket.min_hold_until) =
+                (weight, joined, min_hold_until);
             (ticket.revoked, ticket.label) = (revoked, String::from_utf8_lossy(label).into());
             queue.tickets.push(ticket);
         }

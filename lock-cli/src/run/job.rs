@@ -65,7 +65,7 @@ impl Job {
         }
     }
 
-    /// Completes when there may be news for [`poll`](Self::poll).
+    /// Completes when there may be something new for [`poll`](Self::poll).
     pub async fn changed(&mut self) {
         self.children.recv().await;
     }

@@ -137,7 +137,7 @@ pub struct Waiting {
 }
 
 impl Waiting {
-    /// Places beyond this one are all alike.
+    /// Places beyond this one are all alike: from here, the pause already doubles with each poll.
     pub const FAR: u32 = 16;
 
     /// The next in line, which is to look again within `recheck`.

@@ -275,7 +275,7 @@ impl Turn<'_> {
             weight: join.weight,
             joined: self.now.earliest,
             deadline: self.now.plus(join.lease),
-            kept_until: 0,
+            min_hold_until: 0,
             revoked: false,
             label: join.label.clone(),
         });
@@ -293,19 +293,19 @@ impl Turn<'_> {
         if ticket.revoked {
             return Outcome::Revoked;
         }
-        if ticket.kept_until == 0 && !min_hold.is_zero() {
-            ticket.kept_until = self.now.plus(min_hold);
+        if ticket.min_hold_until == 0 && !min_hold.is_zero() {
+            ticket.min_hold_until = self.now.plus(min_hold);
         }
         ticket.deadline = ticket.deadline.max(self.now.plus(lease));
         queued(ticket.token, None)
     }
 
     fn leave(&mut self, id: TicketId, token: Option<Token>) -> Outcome {
-        let Some(&mut Ticket { token, kept_until, .. }) = self.queue.find(id, token) else {
+        let Some(&mut Ticket { token, min_hold_until, .. }) = self.queue.find(id, token) else {
             return Outcome::Gone;
         };
-        if kept_until > self.now.earliest {
-            self.rename(token, TicketId::ownerless(token), kept_until);
+        if min_hold_until > self.now.earliest {
+            self.rename(token, TicketId::ownerless(token), min_hold_until);
         } else {
             self.queue.remove(token);
             self.moved = true;
@@ -321,7 +321,7 @@ impl Turn<'_> {
         if ticket.revoked {
             return Outcome::Revoked;
         }
-        let deadline = ticket.kept_until.max(self.now.plus(lease));
+        let deadline = ticket.min_hold_until.max(self.now.plus(lease));
         self.rename(token, to, deadline);
         queued(token, None)
     }

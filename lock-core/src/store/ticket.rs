@@ -60,7 +60,7 @@ pub struct Ticket {
     /// When it ends unless it is renewed.
     pub deadline: u64,
     /// The end of its minimum hold, or 0.
-    pub kept_until: u64,
+    pub min_hold_until: u64,
     /// Whether it was revoked.
     pub revoked: bool,
     /// Who asked and why, as `HOST PID METADATA`. A store keeps it as it is.
@@ -70,8 +70,8 @@ pub struct Ticket {
 impl Ticket {
     /// A ticket whose other fields are zero or empty, for a store to fill in.
     pub fn new(id: TicketId, token: Token, client: ClientId, deadline: u64) -> Self {
-        let (weight, joined, kept_until, revoked, label) = Default::default();
-        Self { id, token, client, weight, joined, deadline, kept_until, revoked, label }
+        let (weight, joined, min_hold_until, revoked, label) = Default::default();
+        Self { id, token, client, weight, joined, deadline, min_hold_until, revoked, label }
     }
 
     /// This process's label for a request with `metadata`.

@@ -122,7 +122,7 @@ impl Actor {
         monitor.granted(&guard, mode, &self.process, false);
         if !request.get_min_hold().is_zero() && !self.server.forgot(token) {
             let tickets = self.server.tickets(key);
-            let until = tickets.iter().find(|t| t.token == token).map_or(0, |t| t.kept_until);
+            let until = tickets.iter().find(|t| t.token == token).map_or(0, |t| t.min_hold_until);
             let until = self.server.surely_until(until);
             assert!(
                 until >= asked + micros(request.get_min_hold()),

@@ -190,7 +190,7 @@ impl<'a> Key<'a> {
             expected.label = ours.label.clone();
             ensure!(*theirs == expected, "it has {theirs:?}, and the reference {expected:?}");
 
-            let times = |ticket: &Ticket| [ticket.joined, ticket.deadline, ticket.kept_until];
+            let times = |ticket: &Ticket| [ticket.joined, ticket.deadline, ticket.min_hold_until];
             let former = before.get(&ours.token).map(|(ours, theirs)| (times(ours), times(theirs)));
             let names = ["time of joining", "deadline", "minimum hold"];
             for ((name, our_time), time) in names.into_iter().zip(times(&ours)).zip(times(theirs)) {

@@ -32,7 +32,7 @@ fn record_1_gives_every_field() {
         weight: Mode::Exclusive.weight(),
         joined: 2145916809175906,
         deadline: 2145931209699751,
-        kept_until: 2145927609689176,
+        min_hold_until: 2145927609689176,
         revoked: false,
         label: "vm 31418 ".into(),
     };
