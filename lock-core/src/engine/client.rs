@@ -37,7 +37,7 @@ pub(super) enum Event {
     /// The time from [`Client::poll_timeout`] has come.
     Timer,
     /// The process was not running until now.
-    Resumed,
+    Unpaused,
     Close,
 }
 
@@ -141,7 +141,7 @@ impl Client {
                 }
             }
             Event::Timer => self.on_timer(),
-            Event::Resumed => self.cx.awake_since = now,
+            Event::Unpaused => self.cx.awake_since = now,
             Event::Close => {
                 self.closed = true;
                 self.pass_to_all(&Cause::Close);

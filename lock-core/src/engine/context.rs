@@ -96,7 +96,7 @@ impl KeyState {
     }
 
     /// For an operation with no reply. If it never got a batch, its server's failure says why.
-    pub fn unanswered(&self, server_failure: Option<StoreError>, waited: Duration) -> Box<Error> {
+    pub fn no_reply(&self, server_failure: Option<StoreError>, waited: Duration) -> Box<Error> {
         let cause = self.failure.clone().or(server_failure);
         Error::store(&self.name, cause.unwrap_or_else(|| StoreError::silence(waited))).into()
     }

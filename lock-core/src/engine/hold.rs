@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{BoxFuture, Error, Handle, Hold, Loss, Result};
 
-pub(super) struct Held(Owner, OnceLock<Arc<Watchers>>);
+pub(super) struct TicketHold(Owner, OnceLock<Arc<Watchers>>);
 
 /// A guard's futures from `lost` and `expiring`. They share the ticket's one waker.
 #[derive(Default)]
@@ -28,14 +28,14 @@ impl Wake for Watchers {
     }
 }
 
-impl Held {
+impl TicketHold {
     pub fn new(owner: Owner) -> Self {
         Self(owner, OnceLock::new())
     }
 }
 
 #[async_trait]
-impl Hold for Held {
+impl Hold for TicketHold {
     fn validity(&self) -> Result<Duration, Loss> {
         let Owner { driver, address } = &self.0;
         driver
@@ -56,7 +56,7 @@ impl Hold for Held {
             false
         };
         Box::pin(async move {
-            // The order matters: a wake-up between the look and the wait must not be missed.
+            // The order matters: a change between the look and the wait must not be missed.
             while let (woken, false) = (watchers.0.notified(), driver.step(&is_due)) {
                 woken.await;
             }

@@ -1,7 +1,7 @@
 //! One key's tickets and one-off calls: the order in which they go out, hand-over, and retries.
 //!
 //! A key has at most one batch in flight, so the store sees its operations in order. What is to be
-//! sent stays in `unanswered` until its reply, so a failed batch needs no undoing.
+//! sent stays in `pending` until its reply, so a failed batch needs no undoing.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -80,7 +80,7 @@ pub(super) struct Key {
     last_slot: Slot,
     tickets: HashMap<Slot, Box<Entry>>,
     calls: BTreeMap<Slot, Call>,
-    unanswered: BTreeSet<(Need, Slot)>,
+    pending: BTreeSet<(Need, Slot)>,
     /// For each operation in flight, whose reply it is. A leave of two ids has one reply.
     sent: Vec<Option<(Need, Slot)>>,
     /// How many tickets have each length of lease.
@@ -90,7 +90,7 @@ pub(super) struct Key {
 }
 
 impl Key {
-    /// Makes a new or empty key another. Its collections keep their memory.
+    /// Puts an empty `Key` to use for a name. Its collections keep their memory.
     pub fn reset(&mut self, id: KeyId, name: Arc<str>) {
         (self.id, self.state) = (id, KeyState { name, failure: None, withheld: None });
         (self.phase, self.failures, self.send_by) = (Phase::Idle, 0, None);
@@ -124,7 +124,7 @@ impl Key {
         let address = self.add_request();
         *self.leases.entry(plan.lease).or_default() += 1;
         // A join that will queue does not cut a gathering short.
-        self.send_by = self.send_by.filter(|_| !plan.once).or(Some(Time::ZERO));
+        self.send_by = self.send_by.filter(|_| !plan.is_try).or(Some(Time::ZERO));
         // A timer that is set for before the first renewal need not be moved for it.
         let soon = cx.now + plan.lease / 4;
         let mut entry =
@@ -146,7 +146,7 @@ impl Key {
 
     fn add_request(&mut self) -> Address {
         self.last_slot += 1;
-        self.unanswered.insert((Need::Request, self.last_slot));
+        self.pending.insert((Need::Request, self.last_slot));
         Address { key: self.id, slot: self.last_slot }
     }
 
@@ -183,7 +183,8 @@ impl Key {
             && self.state.withheld.is_none()
         {
             self.update(next, Input::Cause(Cause::HandOver(token)), cx);
-            if dropped && self.waiters.first() != Some(next) {
+            let handed_over = self.waiters.first() != Some(next);
+            if dropped && handed_over {
                 self.send_by = send_by.or(Some(cx.now + GATHER));
             }
         }
@@ -197,11 +198,11 @@ impl Key {
         ticket.handle(input, &self.state, cx);
         if ticket.need() != need {
             if let Some(need) = need {
-                self.unanswered.remove(&(need, slot));
+                self.pending.remove(&(need, slot));
                 cx.leaves -= usize::from(need == Need::Leave);
             }
             if let Some(need) = ticket.need() {
-                self.unanswered.insert((need, slot));
+                self.pending.insert((need, slot));
                 cx.leaves += usize::from(need == Need::Leave);
                 self.send_by = Some(Time::ZERO);
             }
@@ -230,7 +231,7 @@ impl Key {
     fn end_call(&mut self, slot: Slot, answer: Result<Outcome>, cx: &mut Context) {
         if let Some(call @ Call { answer: None, .. }) = self.calls.get_mut(&slot) {
             call.answer = Some(answer);
-            self.unanswered.remove(&(Need::Request, slot));
+            self.pending.remove(&(Need::Request, slot));
             self.timers.cancel(slot, call.gives_up_at);
             cx.emit(Effect::Wake(Address { key: self.id, slot }));
         }
@@ -241,7 +242,7 @@ impl Key {
         for slot in self.waiters.take_due(cx.now) {
             self.update(slot, Input::Cause(Cause::Check), cx);
         }
-        self.phase = match (self.phase, self.unanswered.first()) {
+        self.phase = match (self.phase, self.pending.first()) {
             (Phase::InFlight, _) => return,
             (Phase::BackingOff(until), _) if cx.now < until => return,
             (_, None) => {
@@ -257,14 +258,14 @@ impl Key {
 
     fn has(&self, need: Need) -> bool {
         // Most keys have nothing that ranks so high, which is quicker to see than a search.
-        self.unanswered.first().is_some_and(|&(first, _)| first <= need)
-            && self.unanswered.range((need, 0)..=(need, Slot::MAX)).next().is_some()
+        self.pending.first().is_some_and(|&(first, _)| first <= need)
+            && self.pending.range((need, 0)..=(need, Slot::MAX)).next().is_some()
     }
 
     /// The operations of a key that is ready. They are in flight until [`Self::on_reply`].
     pub fn send(&mut self, now: Time) -> KeyOps {
-        let mut ops = Vec::with_capacity(self.unanswered.len().min(BATCH_OPS));
-        for &(need, slot) in self.unanswered.iter().take(BATCH_OPS) {
+        let mut ops = Vec::with_capacity(self.pending.len().min(BATCH_OPS));
+        for &(need, slot) in self.pending.iter().take(BATCH_OPS) {
             match self.tickets.get_mut(&slot) {
                 Some(entry) => entry.ticket.send(&mut ops, now),
                 None => ops.extend(self.calls.get(&slot).map(|call| call.op.clone())),
@@ -333,7 +334,7 @@ impl Key {
         for &(_, slot) in sent.iter().flatten().filter(|_| error.is_permanent()) {
             let error = Error::store(&self.state.name, error.clone());
             self.end_call(slot, Err(error.clone()), cx);
-            self.update(slot, Input::Cause(Cause::Refuse(error.into())), cx);
+            self.update(slot, Input::Cause(Cause::Fail(error.into())), cx);
         }
         let longest = LONGEST_BACK_OFF.min(self.shortest_lease() / 20);
         let until = cx.now + back_off(FIRST_BACK_OFF, self.failures, longest);
@@ -356,7 +357,7 @@ impl Key {
                 entry.timer = Time::NEVER;
                 self.update(slot, Input::Timer(server_failure), cx);
             } else {
-                self.end_call(slot, Err(*self.state.unanswered(server_failure, CALL_TIMEOUT)), cx);
+                self.end_call(slot, Err(*self.state.no_reply(server_failure, CALL_TIMEOUT)), cx);
             }
         }
         self.settle(cx);

@@ -24,7 +24,7 @@ use async_trait::async_trait;
 use client::Event;
 use context::CALL_TIMEOUT;
 use driver::{Driver, Query, in_place, lanes};
-use hold::Held;
+use hold::TicketHold;
 use ticket::{Origin, Plan};
 use tracing::{Instrument, Span};
 
@@ -86,7 +86,7 @@ impl Engine {
             mode,
             label: Ticket::label(request.get_metadata()),
             lease,
-            once: request.get_timeout() == Some(Duration::ZERO),
+            is_try: request.get_timeout() == Some(Duration::ZERO),
             timeout: request.get_timeout().unwrap_or(Duration::MAX),
             expiry: request.get_expiry().unwrap_or(Duration::MAX),
             min_hold,
@@ -108,7 +108,7 @@ impl Engine {
         // A store that runs in place never makes its caller yield, so a loop would starve others.
         tokio::task::consume_budget().await;
         let token = owner.take().instrument(span(&request)).await?;
-        Ok(Guard::new(request.key, token, Held::new(owner)))
+        Ok(Guard::new(request.key, token, TicketHold::new(owner)))
     }
 
     fn check_open(&self) -> Result<()> {
@@ -128,7 +128,7 @@ impl DistributedLock for Engine {
     }
 
     async fn try_acquire(&self, request: Request) -> Result<Option<Guard>> {
-        match self.guard(request, |plan| plan.once = true).await {
+        match self.guard(request, |plan| plan.is_try = true).await {
             Err(Error::Timeout { .. }) => Ok(None),
             granted => granted.map(Some),
         }

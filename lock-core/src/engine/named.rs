@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 
 use super::{
     driver::Driver,
-    hold::Held,
+    hold::TicketHold,
     ticket::{Origin, Plan, State},
 };
 use crate::{
@@ -48,7 +48,7 @@ pub(super) async fn acquire(
         }
         let attempt = async {
             owner.take().await?;
-            Box::new(Held::new(owner)).detach(hold).await
+            Box::new(TicketHold::new(owner)).detach(hold).await
         };
         match attempt.await {
             // Another attempt may have detached or left the shared ticket.

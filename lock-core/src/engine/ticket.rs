@@ -32,7 +32,7 @@ pub(super) struct Plan {
     pub label: Arc<str>,
     pub lease: Duration,
     /// Whether it refuses to queue. A busy key then ends it like a timeout.
-    pub once: bool,
+    pub is_try: bool,
     pub timeout: Duration,
     pub expiry: Duration,
     pub min_hold: Duration,
@@ -129,7 +129,7 @@ pub(super) enum Cause {
     /// It is to ask the store where it stands.
     Check,
     Lose(Loss),
-    Refuse(Box<Error>),
+    Fail(Box<Error>),
     /// The store has applied its leave or detach.
     Confirm,
     /// The store has dropped the ticket by now, though no leave got through.
@@ -227,7 +227,7 @@ impl Ticket {
     /// The one place where a ticket moves to another state. A cause with no row changes nothing.
     fn change(&mut self, cause: Cause, key: &KeyState, cx: &mut Context) {
         use {Cause::*, Progress::*, State::*};
-        let (now, Plan { origin, once, hands_over, timeout, .. }) = (cx.now, &self.plan);
+        let (now, Plan { origin, is_try, hands_over, timeout, .. }) = (cx.now, &self.plan);
         let min_hold = if self.plan.min_hold.is_zero() { Settled } else { Unasked };
         let (lost, mut answer) = (|loss| Err(Error::lost(&key.name, loss).into()), None);
         let mut tell = |result, next| {
@@ -237,7 +237,7 @@ impl Ticket {
         let next = match (self.state, cause) {
             (Joining { early_grant, check, .. }, Queued(token, follows)) => match early_grant {
                 Some(early) if early == token => Granted { token, min_hold },
-                _ if !once => Waiting { token, follows, check },
+                _ if !is_try => Waiting { token, follows, check },
                 _ => {
                     tell(Err(key.not_granted(*timeout)), Leaving { token: Some(token), hold: None })
                 }
@@ -285,14 +285,14 @@ impl Ticket {
             (Detaching { token, hold }, Confirm) => tell(Ok(()), Detached { token, hold }),
             (Detached { .. }, Take) => Done,
             (Leaving { .. }, Confirm) => tell(Ok(()), Done),
-            (Leaving { .. }, Refuse(error)) => tell(Err(error), self.state),
+            (Leaving { .. }, Fail(error)) => tell(Err(error), self.state),
             (Leaving { .. }, GiveUp(error)) => {
                 cx.emit(Effect::Undelivered(error.clone()));
                 tell(Err(error), Done)
             }
             // A holder goes on trying whatever the failure, for as long as its guard is valid.
-            (Held { .. } | Lost { .. }, Refuse(_)) | (Leaving { .. } | Done, _) => return,
-            (_, Refuse(error)) => tell(Err(error), self.leaving()),
+            (Held { .. } | Lost { .. }, Fail(_)) | (Leaving { .. } | Done, _) => return,
+            (_, Fail(error)) => tell(Err(error), self.leaving()),
             (_, Drop) => self.leaving(),
             _ => return,
         };
@@ -357,7 +357,7 @@ impl Ticket {
             (State::Leaving { token: token @ None, .. }, Need::Request, found) => *token = found,
             // A renewal's reply is about the id that the ticket is moving from.
             (State::Detaching { .. }, ..) if sent != Need::Detach => return None,
-            (.., Some(_)) => self.on_found(sent, cx),
+            (.., Some(_)) => self.on_stored(sent, cx),
             (.., None) => {}
         }
         let (name, asked) = (|| key.name.to_string(), self.plan.mode.size());
@@ -380,11 +380,11 @@ impl Ticket {
         };
         // The store refused this copy of the join, so it stored nothing.
         *copies -= 1;
-        Some(Cause::Refuse(refusal.into()))
+        Some(Cause::Fail(refusal.into()))
     }
 
     /// The store has the ticket. This is the only way to a longer validity.
-    fn on_found(&mut self, sent: Need, cx: &mut Context) {
+    fn on_stored(&mut self, sent: Need, cx: &mut Context) {
         if sent != Need::Check {
             self.lease.acknowledged();
         }
@@ -432,14 +432,14 @@ impl Ticket {
                 None
             }
             State::Waiting { .. } if store_answers && self.times_out_at() <= cx.now => {
-                Some(Cause::Refuse(key.not_granted(self.plan.timeout)))
+                Some(Cause::Fail(key.not_granted(self.plan.timeout)))
             }
             State::Leaving { hold, .. }
                 if waited >= self.plan.lease.max(hold.unwrap_or_default()) =>
             {
-                Some(Cause::GiveUp(key.unanswered(failure, waited)))
+                Some(Cause::GiveUp(key.no_reply(failure, waited)))
             }
-            _ => Some(Cause::Refuse(key.unanswered(failure, waited))),
+            _ => Some(Cause::Fail(key.no_reply(failure, waited))),
         }
     }
 
@@ -466,7 +466,7 @@ impl Ticket {
             (State::Joining { copies, .. }, origin) => {
                 *copies += 1;
                 self.lease.sent(now);
-                let Plan { mode, once: only_if_free, ref label, .. } = self.plan;
+                let Plan { mode, is_try: only_if_free, ref label, .. } = self.plan;
                 let (weight, capacity, label) = (mode.weight(), mode.capacity(), label.clone());
                 match origin {
                     Origin::Resumed { from, token } => Op::Transfer { from, to: id, token, lease },
@@ -536,7 +536,7 @@ impl Ticket {
         self.started
             + match self.plan.timeout {
                 // After a lease, the reply to a try is of no use.
-                Duration::ZERO | Duration::MAX if self.plan.once => {
+                Duration::ZERO | Duration::MAX if self.plan.is_try => {
                     self.plan.lease.min(CALL_TIMEOUT)
                 }
                 timeout => timeout,

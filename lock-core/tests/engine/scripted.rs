@@ -67,16 +67,20 @@ impl Store for Scripted {
 
     async fn apply(&self, batch: &Batch) -> Result<Vec<Reply>, StoreError> {
         match (self.script)(batch) {
-            Fate::Applied => sleep(ms(1)).await,
+            Fate::Applied => {}
             Fate::Failed => return Err(StoreError::transient("connection reset")),
             Fate::Silent => std::future::pending().await,
         }
-        let (mut queues, now) = (self.queues.lock(), Now::exactly(self.now()));
+        let now = Now::exactly(self.now());
         let replies = batch.keys.iter().map(|key| {
+            let mut queues = self.queues.lock();
             let queue = queues.entry(key.key.clone()).or_default();
             Ok(queue.apply(batch.client, &key.ops, now, &mut Vec::new()))
         });
-        Ok(replies.collect())
+        let replies = replies.collect();
+        // With no delay, a poll without a pause would stop the paused clock for good.
+        sleep(ms(1)).await;
+        Ok(replies)
     }
 
     async fn queue(&self, key: &str) -> Result<Snapshot, StoreError> {

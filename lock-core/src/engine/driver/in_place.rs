@@ -5,7 +5,9 @@ use std::{sync::Arc, time::Duration};
 use futures_util::FutureExt;
 use tokio::time::sleep;
 
-use super::{Driver, Query, Ready, Sender, Shared, Snapshots, Way, catch_panic, no_clock, tasks};
+use super::{
+    Driver, Hosted, Query, Ready, Sender, Shared, Snapshots, catch_panic, no_clock, tasks,
+};
 use crate::{
     BoxFuture, StoreError,
     engine::{client::Event, context::Priority},
@@ -21,7 +23,7 @@ const LATE: Duration = Duration::from_millis(5);
 
 struct InPlace;
 
-pub(in crate::engine) fn start((store, host): Way, background: &dyn Host) -> Arc<Driver> {
+pub(in crate::engine) fn start((store, host): Hosted, background: &dyn Host) -> Arc<Driver> {
     let mut tuning = store.tuning();
     let (shortest, longest) = tuning.poll_pauses.into_inner();
     tuning.poll_pauses = shortest.max(SHORTEST_POLL_PAUSE)..=longest;

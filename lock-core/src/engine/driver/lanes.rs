@@ -21,7 +21,7 @@ use tokio::{
     time::sleep,
 };
 
-use super::{Driver, Query, Ready, Sender, Snapshots, Way, catch_panic, tasks};
+use super::{Driver, Hosted, Query, Ready, Sender, Snapshots, catch_panic, tasks};
 use crate::{
     BoxFuture, StoreError,
     engine::{
@@ -67,7 +67,10 @@ struct Lanes {
     stalled: SetOnce<()>,
 }
 
-pub(in crate::engine) fn start(background: Way, (callers_store, callers_host): Way) -> Arc<Driver> {
+pub(in crate::engine) fn start(
+    background: Hosted,
+    (callers_store, callers_host): Hosted,
+) -> Arc<Driver> {
     let (lanes, (store, host)) = (Arc::new(Lanes::default()), background.clone());
     let driver = Arc::new(Driver::new(background, store.tuning(), lanes.clone()));
     let lane = |side| Lane { driver: driver.clone(), lanes: lanes.clone(), side, sent: Vec::new() };

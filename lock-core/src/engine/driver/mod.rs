@@ -43,7 +43,7 @@ pub(super) trait Sender: Send + Sync + 'static {
 /// For each priority, highest first, whether a step has made a key ready.
 pub(super) type Ready = [bool; 3];
 /// A store, and where its connections live.
-pub(super) type Way = (Arc<dyn Store>, Arc<dyn Host>);
+pub(super) type Hosted = (Arc<dyn Store>, Arc<dyn Host>);
 
 #[derive(Clone)]
 pub(super) enum Query {
@@ -124,7 +124,7 @@ pub(super) struct Driver {
 }
 
 impl Driver {
-    fn new((store, host): Way, tuning: Tuning, sender: Arc<dyn Sender>) -> Self {
+    fn new((store, host): Hosted, tuning: Tuning, sender: Arc<dyn Sender>) -> Self {
         let (client_id, capabilities) = (ClientId(host.random() >> 1), store.capabilities());
         let (mut cx, routing) = (Context::default(), store.clone());
         (cx.capabilities, cx.tuning) = (capabilities.clone(), tuning.clone());
@@ -215,7 +215,6 @@ impl Driver {
         self.step(|shared, now| shared.client.handle(event, now));
     }
 
-    /// Looks at what the mutex guards, and changes nothing.
     pub fn peek<T>(&self, look: impl FnOnce(&Shared) -> T) -> T {
         look(&self.shared.lock())
     }

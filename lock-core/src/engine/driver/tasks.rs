@@ -74,7 +74,7 @@ pub(super) async fn until_alarm(driver: &Driver) -> Time {
 /// Does what is due, and says whether more is.
 pub(super) fn ring(shared: &mut Shared, now: Time) -> bool {
     if now - shared.alarm > PAUSED {
-        shared.client.handle(Event::Resumed, now);
+        shared.client.handle(Event::Unpaused, now);
     }
     shared.client.handle(Event::Timer, now);
     shared.alarm = shared.client.poll_timeout().max(now);

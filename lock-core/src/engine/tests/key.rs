@@ -120,7 +120,7 @@ fn a_release_or_a_try_is_not_gathered() {
     assert!(bench.is_granted(2) && bench.key.phase() == Phase::Ready(Priority::Request));
     let mut bench = Bench::queue(2);
     bench.cause(1, Cause::Drop);
-    bench.join(Plan { once: true, ..plan() });
+    bench.join(Plan { is_try: true, ..plan() });
     assert_eq!(bench.key.phase(), Phase::Ready(Priority::Request));
 }
 

@@ -33,7 +33,7 @@ fn plan() -> Plan {
         mode: Mode::Exclusive,
         label: "".into(),
         lease: ms(LEASE),
-        once: false,
+        is_try: false,
         timeout: Duration::MAX,
         expiry: Duration::MAX,
         min_hold: Duration::ZERO,

@@ -93,7 +93,7 @@ fn every_cause_in_every_state() {
         (Lose(Loss::Removed), ".       Joining Joining Lost      .       Leaving   .        .       ."),
         (Lose(Loss::Revoked), "Leaving Leaving Leaving Lost      .       Leaving   .        .       ."),
         (Lose(Loss::Expired), "Leaving Leaving Leaving Leaving   .       Leaving   .        .       ."),
-        (Refuse(error()),     "Leaving Leaving Leaving .         .       Leaving   Leaving  .       ."),
+        (Fail(error()),     "Leaving Leaving Leaving .         .       Leaving   Leaving  .       ."),
         (Confirm,             ".       .       .       .         .       Detached  .        Done    ."),
         (GiveUp(error()),     ".       .       .       .         .       .         .        Done    ."),
     ];
