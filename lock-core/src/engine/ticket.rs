@@ -533,14 +533,10 @@ impl Ticket {
     }
 
     fn times_out_at(&self) -> Time {
-        self.started
-            + match self.plan.timeout {
-                // After a lease, the reply to a try is of no use.
-                Duration::ZERO | Duration::MAX if self.plan.is_try => {
-                    self.plan.lease.min(CALL_TIMEOUT)
-                }
-                timeout => timeout,
-            }
+        let has_no_limit = matches!(self.plan.timeout, Duration::ZERO | Duration::MAX);
+        // After a lease, the reply to a try is of no use.
+        let for_try = self.plan.lease.min(CALL_TIMEOUT);
+        self.started + if self.plan.is_try && has_no_limit { for_try } else { self.plan.timeout }
     }
 
     fn token(&self) -> Option<Token> {

@@ -69,8 +69,10 @@ async fn catch_panic<T>(call: impl Future<Output = Stored<T>>) -> Stored<T> {
     ended.unwrap_or_else(|_| Err(StoreError::transient("the backend panicked")))
 }
 
+type Clock = fn(&Driver) -> Time;
+
 /// For a step that can make do with the time of the last one. Reading the clock is costly.
-fn no_clock() -> Time {
+fn no_clock(_: &Driver) -> Time {
     Time::ZERO
 }
 
@@ -155,18 +157,18 @@ impl Driver {
 
     /// Runs one step under the mutex, and then whatever that step asked for.
     pub fn step<T>(&self, step: impl FnOnce(&mut Shared, Time) -> T) -> T {
-        self.run(|| self.now(), step, |ready| self.sender.send(self, ready))
+        self.run(Self::now, step, |ready| self.sender.send(self, ready))
     }
 
     fn run<T>(
         &self,
-        clock: impl FnOnce() -> Time,
+        clock: Clock,
         step: impl FnOnce(&mut Shared, Time) -> T,
         send: impl FnOnce(Ready),
     ) -> T {
         let mut shared = self.shared.lock();
         // Read under the mutex, so that no step acts on a time before one that a guard has seen.
-        let now = shared.now.max(clock());
+        let now = shared.now.max(clock(self));
         shared.now = now;
         let output = step(&mut shared, now);
 
@@ -221,9 +223,8 @@ impl Driver {
 
     /// Waits until a closed client has no leaves left.
     pub async fn until_flushed(&self) {
-        while let (flushed, true) =
-            (self.flushed.notified(), self.peek(|it| it.client.has_leaves()))
-        {
+        let has_leaves = || self.peek(|shared| shared.client.has_leaves());
+        while let (flushed, true) = (self.flushed.notified(), has_leaves()) {
             flushed.await;
         }
     }
@@ -265,7 +266,7 @@ impl Owner {
             };
             Some(Ok(token))
         };
-        self.wait(|| self.driver.now(), look).await
+        self.wait(Driver::now, look).await
     }
 
     /// Waits until `look` finds what it is after in the ticket.
@@ -273,11 +274,7 @@ impl Owner {
         self.wait(no_clock, |client, _| look(client.ticket(self.address)?)).await
     }
 
-    async fn wait<T>(
-        &self,
-        clock: impl Fn() -> Time,
-        look: impl Fn(&mut Client, Time) -> Option<T>,
-    ) -> T {
+    async fn wait<T>(&self, clock: Clock, look: impl Fn(&mut Client, Time) -> Option<T>) -> T {
         let step = |shared: &mut Shared, now, waker: &Waker| {
             let found = look(&mut shared.client, now);
             if found.is_none() {
@@ -286,7 +283,7 @@ impl Owner {
             found.map_or(Poll::Pending, Poll::Ready)
         };
         let (driver, send) = (&self.driver, |ready| self.driver.sender.send(&self.driver, ready));
-        poll_fn(|cx| driver.run(&clock, |shared, now| step(shared, now, cx.waker()), send)).await
+        poll_fn(|cx| driver.run(clock, |shared, now| step(shared, now, cx.waker()), send)).await
     }
 }
 
