@@ -138,14 +138,18 @@ impl Store for BatchStore {
     }
 
     async fn listen(&self, client: ClientId, wakeups: &Wakeups) -> Result<(), StoreError> {
-        let Connection { server, link, .. } = self.connection().clone();
+        let Connection { server, link, process } = self.connection().clone();
         let subscribe = |deliver: Deliver| {
             server.data.lock().listeners.insert(client.0, deliver);
             wakeups.ready();
         };
         if let Self::InPlace(_) = self {
+            // A delivery runs the client's engine, which a paused process must not do.
             let wakeups = wakeups.clone();
-            subscribe(Arc::new(move |wakeup| wakeups.deliver(wakeup)));
+            subscribe(Arc::new(move |wakeup| match (process.is_running(), wakeups.clone()) {
+                (true, wakeups) => wakeups.deliver(wakeup),
+                (false, wakeups) => drop(process.run(async move { wakeups.deliver(wakeup) })),
+            }));
             return std::future::pending().await;
         }
         sleep(ms(2)).await;
