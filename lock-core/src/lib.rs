@@ -20,6 +20,7 @@ mod mode;
 mod multi;
 mod request;
 mod setup;
+mod small_set;
 mod status;
 pub mod store;
 mod store_url;

@@ -3,12 +3,7 @@
 //! A key has at most one batch in flight, so the store sees its operations in order. What is to be
 //! sent stays in `pending` until its reply, so a failed batch needs no undoing.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    mem,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, mem, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 
@@ -23,6 +18,7 @@ use super::{
 };
 use crate::{
     Error, Result, StoreError, limits,
+    small_set::SmallSet,
     store::{KeyOps, Op, Outcome, Reply},
     telemetry::Report,
 };
@@ -80,12 +76,12 @@ pub(super) struct Key {
     last_slot: Slot,
     tickets: HashMap<Slot, Box<Entry>>,
     calls: BTreeMap<Slot, Call>,
-    pending: BTreeSet<(Need, Slot)>,
+    pending: SmallSet<(Need, Slot)>,
     /// For each operation in flight, whose reply it is. A leave of two ids has one reply.
     sent: Vec<Option<(Need, Slot)>>,
-    /// How many tickets have each length of lease.
-    leases: BTreeMap<Duration, usize>,
-    waiters: Waiters,
+    /// The shortest of its tickets' leases, and how many have it.
+    shortest: (Duration, u32),
+    waiters: Option<Box<Waiters>>,
     timers: Timers,
 }
 
@@ -122,7 +118,7 @@ impl Key {
 
     pub fn join(&mut self, plan: Plan, cx: &mut Context) -> Address {
         let address = self.add_request();
-        *self.leases.entry(plan.lease).or_default() += 1;
+        self.shortest = with_lease(self.shortest, &plan);
         // A join that will queue does not cut a gathering short.
         self.send_by = self.send_by.filter(|_| !plan.is_try).or(Some(Time::ZERO));
         // A timer that is set for before the first renewal need not be moved for it.
@@ -176,14 +172,15 @@ impl Key {
         let dropped = matches!(cause, Cause::Drop);
         entry.owned = !dropped;
         let offers = entry.ticket.plan().hands_over && entry.ticket.validity(cx.now).is_ok();
+        let first_waiter = |key: &Self| key.waiters.as_ref()?.first();
         let (state, send_by) = (entry.ticket.state(), self.send_by);
         self.update(slot, Input::Cause(cause), cx);
-        if let (State::Held { token, .. }, Some(next)) = (state, self.waiters.first())
+        if let (State::Held { token, .. }, Some(next)) = (state, first_waiter(self))
             && offers
             && self.state.withheld.is_none()
         {
             self.update(next, Input::Cause(Cause::HandOver(token)), cx);
-            let handed_over = self.waiters.first() != Some(next);
+            let handed_over = first_waiter(self) != Some(next);
             if dropped && handed_over {
                 self.send_by = send_by.or(Some(cx.now + GATHER));
             }
@@ -198,7 +195,7 @@ impl Key {
         ticket.handle(input, &self.state, cx);
         if ticket.need() != need {
             if let Some(need) = need {
-                self.pending.remove(&(need, slot));
+                self.pending.remove((need, slot));
                 cx.leaves -= usize::from(need == Need::Leave);
             }
             if let Some(need) = ticket.need() {
@@ -209,9 +206,11 @@ impl Key {
         }
         match (state, ticket.state()) {
             (State::Waiting { .. }, State::Waiting { .. }) => {}
-            (State::Waiting { token, .. }, _) => self.waiters.remove(token, slot, cx),
+            (State::Waiting { token, .. }, _) => {
+                self.waiters.get_or_insert_default().remove(token, slot, cx)
+            }
             (_, State::Waiting { token, .. }) => {
-                self.waiters.add(token, slot, ticket.plan());
+                self.waiters.get_or_insert_default().add(token, slot, ticket.plan());
                 cx.emit(Effect::Listen);
             }
             _ => {}
@@ -220,18 +219,19 @@ impl Key {
             return self.timers.set(slot, timer, ticket.due(cx));
         }
         self.timers.cancel(slot, *timer);
-        match self.leases.get_mut(&ticket.plan().lease) {
-            Some(count @ 2..) => *count -= 1,
-            _ => drop(self.leases.remove(&ticket.plan().lease)),
-        }
+        self.shortest.1 -= u32::from(ticket.plan().lease == self.shortest.0);
         self.tickets.remove(&slot);
         shrink(&mut self.tickets);
+        if self.shortest.1 == 0 {
+            let plans = self.tickets.values().map(|entry| entry.ticket.plan());
+            self.shortest = plans.fold(Default::default(), with_lease);
+        }
     }
 
     fn end_call(&mut self, slot: Slot, answer: Result<Outcome>, cx: &mut Context) {
         if let Some(call @ Call { answer: None, .. }) = self.calls.get_mut(&slot) {
             call.answer = Some(answer);
-            self.pending.remove(&(Need::Request, slot));
+            self.pending.remove((Need::Request, slot));
             self.timers.cancel(slot, call.gives_up_at);
             cx.emit(Effect::Wake(Address { key: self.id, slot }));
         }
@@ -239,7 +239,7 @@ impl Key {
 
     /// Works out the phase. Every step ends with this.
     fn settle(&mut self, cx: &mut Context) {
-        for slot in self.waiters.take_due(cx.now) {
+        for slot in self.waiters.as_mut().map(|it| it.take_due(cx.now)).unwrap_or_default() {
             self.update(slot, Input::Cause(Cause::Check), cx);
         }
         self.phase = match (self.phase, self.pending.first()) {
@@ -257,15 +257,13 @@ impl Key {
     }
 
     fn has(&self, need: Need) -> bool {
-        // Most keys have nothing that ranks so high, which is quicker to see than a search.
-        self.pending.first().is_some_and(|&(first, _)| first <= need)
-            && self.pending.range((need, 0)..=(need, Slot::MAX)).next().is_some()
+        self.pending.first_from((need, 0)).is_some_and(|(found, _)| found == need)
     }
 
     /// The operations of a key that is ready. They are in flight until [`Self::on_reply`].
     pub fn send(&mut self, now: Time) -> KeyOps {
         let mut ops = Vec::with_capacity(self.pending.len().min(BATCH_OPS));
-        for &(need, slot) in self.pending.iter().take(BATCH_OPS) {
+        for (need, slot) in self.pending.iter().take(BATCH_OPS) {
             match self.tickets.get_mut(&slot) {
                 Some(entry) => entry.ticket.send(&mut ops, now),
                 None => ops.extend(self.calls.get(&slot).map(|call| call.op.clone())),
@@ -287,12 +285,12 @@ impl Key {
     }
 
     fn shortest_lease(&self) -> Duration {
-        self.leases.keys().next().copied().unwrap_or(limits::DEFAULT_LEASE)
+        if self.tickets.is_empty() { limits::DEFAULT_LEASE } else { self.shortest.0 }
     }
 
     /// Takes in the reply to what is in flight, and gives its failure, if it is one.
     pub fn on_reply(&mut self, reply: Reply, cx: &mut Context) -> Option<StoreError> {
-        let mut sent = mem::take(&mut self.sent);
+        let sent = mem::take(&mut self.sent);
         let reply = reply.and_then(|outcomes| match outcomes.len() == sent.len() {
             true => Ok(outcomes),
             false => Err(StoreError::permanent("the store's reply does not fit the batch")),
@@ -307,8 +305,6 @@ impl Key {
             }
             Err(error) => self.on_failure(&sent, &error, cx),
         }
-        sent.clear();
-        self.sent = sent;
         self.settle(cx);
         self.state.failure.clone()
     }
@@ -326,7 +322,8 @@ impl Key {
         }
         self.state.withheld.clone_from(&waiting.withheld);
         self.update(slot, Input::Reply(need, outcome), cx);
-        self.waiters.on_reply(slot, &waiting, self.shortest_lease(), cx);
+        let lease = self.shortest_lease();
+        self.waiters.get_or_insert_default().on_reply(slot, &waiting, lease, cx);
     }
 
     /// The operations may or may not have been applied. Each is idempotent, so they go out again.
@@ -343,7 +340,8 @@ impl Key {
 
     /// When [`Self::on_timer`] next has something to do.
     pub fn due(&self) -> Time {
-        self.timers.next().min(self.waiters.check_at()).min(match self.phase {
+        let check_at = self.waiters.as_ref().map_or(Time::NEVER, |it| it.check_at());
+        self.timers.next().min(check_at).min(match self.phase {
             Phase::BackingOff(until) => until,
             Phase::Gathering => self.send_by.unwrap_or(Time::ZERO),
             _ => Time::NEVER,
@@ -362,4 +360,9 @@ impl Key {
         }
         self.settle(cx);
     }
+}
+
+fn with_lease((shortest, count): (Duration, u32), plan: &Plan) -> (Duration, u32) {
+    let is_shorter = count == 0 || plan.lease < shortest;
+    if is_shorter { (plan.lease, 1) } else { (shortest, count + u32::from(plan.lease == shortest)) }
 }

@@ -1,12 +1,11 @@
 //! Moments on a client's clock, timers, and the pause between tries.
 
 use std::{
-    collections::BTreeSet,
     ops::{Add, Sub},
     time::Duration,
 };
 
-use crate::store::micros;
+use crate::{small_set::SmallSet, store::micros};
 
 /// A moment on a client's own clock, in microseconds. Arithmetic saturates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,7 +50,7 @@ impl Sub for Time {
 /// A timer is only ever moved closer. One that fires early does nothing and is set again, which
 /// costs less than moving it at each step.
 #[derive(Default)]
-pub(super) struct Timers(BTreeSet<(Time, u64)>);
+pub(super) struct Timers(SmallSet<(Time, u64)>);
 
 impl Timers {
     /// Makes sure that the timer fires no later than `due`.
@@ -64,18 +63,18 @@ impl Timers {
     }
 
     pub fn cancel(&mut self, id: u64, set_for: Time) {
-        if set_for != Time::NEVER {
-            self.0.remove(&(set_for, id));
-        }
+        self.0.remove((set_for, id));
     }
 
     pub fn next(&self) -> Time {
-        self.0.first().map_or(Time::NEVER, |&(due, _)| due)
+        self.0.first().map_or(Time::NEVER, |(due, _)| due)
     }
 
     /// Takes out a timer that is due. Its owner must put `set_for` back to [`Time::NEVER`].
     pub fn pop_due(&mut self, now: Time) -> Option<u64> {
-        (self.next() <= now).then(|| self.0.pop_first()).flatten().map(|(_, id)| id)
+        let (due, id) = self.0.first().filter(|&(due, _)| due <= now)?;
+        self.cancel(id, due);
+        Some(id)
     }
 }
 

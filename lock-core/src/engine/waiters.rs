@@ -35,7 +35,7 @@ pub(super) struct Waiters {
     tickets: BTreeMap<(Token, Slot), Waiter>,
     check_at: Option<Time>,
     /// The first waiter's token and place when last seen, and since when they have been so.
-    last_seen: (Option<Token>, u32, Time),
+    last_seen: (u64, u32, Time),
 }
 
 impl Waiters {
@@ -89,8 +89,8 @@ impl Waiters {
 
     /// Short near the head of the queue, and growing while nothing moves.
     fn poll_pause(&mut self, &Waiting { token, place, .. }: &Waiting, now: Time) -> Duration {
-        if (self.last_seen.0, self.last_seen.1) != (Some(token), place) {
-            self.last_seen = (Some(token), place, now);
+        if (self.last_seen.0, self.last_seen.1) != (token.get(), place) {
+            self.last_seen = (token.get(), place, now);
         }
         match (place.min(Waiting::FAR), now - self.last_seen.2) {
             (0, still) if still < SHORT_HOLD => Duration::ZERO,
